@@ -1,0 +1,31 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+MODEL = HuggingFaceTB/SmolLM2-135M-Instruct
+
+.PHONY: install demo test lint bench
+
+install: $(VENV)/.installed
+
+$(VENV)/.installed: pyproject.toml constraints/current.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --constraint constraints/current.txt --editable '.[test,lint]'
+	touch $@
+
+demo: install
+	$(BIN)/optimum-cli export neuron --model $(MODEL) \
+		--batch_size 4 --sequence_length 1024 --tensor_parallel_size 2 smol
+	$(BIN)/optimum-cli neuron generate smol --prompt "What is the capital of France?"
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: lint
+	$(BIN)/pytest --numprocesses 2
+
+bench: install
+	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/export_cost.py

@@ -1,0 +1,33 @@
+"""Compile Hugging Face language models for AWS Inferentia2 and Trainium, and try them on a laptop first.
+
+The names below are the public interface. They load on first use, so that the command line starts quickly.
+"""
+
+import importlib
+from typing import Any
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "NeuronModelForCausalLM": "api.causal_lm",
+    "NxDNeuronConfig": "config",
+    "NeuronError": "errors",
+    "register_model": "models.registry",
+    "LlamaNxDModelForCausalLM": "models.llama",
+    "MistralNxDModelForCausalLM": "models.mistral",
+    "Phi3NxDModelForCausalLM": "models.phi3",
+    "Qwen2NxDModelForCausalLM": "models.qwen2",
+    "Qwen3NxDModelForCausalLM": "models.qwen3",
+}
+
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""transformers' conventions over the engine."""

@@ -1,0 +1,43 @@
+"""Padded batches, as a tokenizer gives them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from optimum_neuron_nxd.errors import InputError
+
+
+@dataclass(frozen=True)
+class Batch:
+    ids: Tensor  # [batch, length], int64
+    mask: Tensor  # [batch, length], bool
+
+    @classmethod
+    def of(cls, input_ids: Any, attention_mask: Any) -> "Batch":
+        ids = _matrix("input_ids", input_ids)
+        if ids.is_floating_point() or ids.dtype == torch.bool:
+            raise InputError(f"input_ids must be whole numbers, not {ids.dtype}.")
+        mask = torch.ones_like(ids) if attention_mask is None else _matrix("attention_mask", attention_mask)
+        if mask.shape != ids.shape:
+            raise InputError(f"attention_mask has the shape {list(mask.shape)}, but input_ids has {list(ids.shape)}.")
+        if not ((mask == 0) | (mask == 1)).all():
+            raise InputError("attention_mask must hold only 0 and 1.")
+        return cls(ids.long(), mask.bool())
+
+    def prompts(self) -> list[list[int]]:
+        """Each row without its padding, on whichever side that is."""
+        return [ids[mask].tolist() for ids, mask in zip(self.ids, self.mask, strict=True)]
+
+
+def _matrix(name: str, value: Any) -> Tensor:
+    try:
+        tensor = torch.as_tensor(value).cpu()
+    except (TypeError, ValueError, RuntimeError):
+        raise InputError(
+            f"{name} must be a [batch, length] tensor, as from tokenizer(text, return_tensors='pt', padding=True)."
+        ) from None
+    if tensor.ndim != 2 or not tensor.numel():
+        raise InputError(f"{name} must be [batch, length] and not empty, but has the shape {list(tensor.shape)}.")
+    return tensor

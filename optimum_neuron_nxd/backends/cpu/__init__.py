@@ -1,0 +1,1 @@
+"""XLA on the host, with one virtual core per rank."""

@@ -1,0 +1,76 @@
+"""The cpu back end."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+
+import jax
+import numpy as np
+import torch
+from jax.stages import Compiled
+
+from optimum_neuron_nxd.backends.cpu import library
+from optimum_neuron_nxd.backends.cpu.executables import executable
+from optimum_neuron_nxd.backends.cpu.layout import Layout
+from optimum_neuron_nxd.backends.cpu.lowering import lower
+from optimum_neuron_nxd.checkpoint.tensors import Stored
+from optimum_neuron_nxd.plan.buckets import Graph
+from optimum_neuron_nxd.plan.program import Program
+from optimum_neuron_nxd.report import progress
+
+
+class CpuBackend:
+    name = "cpu"
+
+    def __init__(self) -> None:
+        self._library = library.load()
+
+    def fingerprint(self, program: Program) -> dict[str, str]:
+        return {"compiler": f"jax {jax.__version__}", "kernels": "on" if self._library else "off"}
+
+    def compile(self, program: Program, folder: Path) -> None:
+        layout = Layout(program, kernels=self._library is not None)
+        for graph in progress(dict.fromkeys(_serving(layout, graph) for graph in program.graphs), "Compiling"):
+            file = _file(folder, graph)
+            file.write_bytes(lower(layout, graph).serialize())
+            executable(layout, graph, file)
+
+    def load(self, program: Program, folder: Path, stored: Mapping[str, Stored]) -> "CpuRunner":
+        if self._library:
+            self._library.optimum_nxd_set_cores(torch.get_num_threads())
+        return CpuRunner(Layout(program, kernels=self._library is not None), folder, stored)
+
+
+class CpuRunner:
+    step_overhead = 8
+
+    def __init__(self, layout: Layout, folder: Path, stored: Mapping[str, Stored]) -> None:
+        self._layout = layout
+        self._weights = layout.load_weights(stored)
+        self._state = layout.zero_state()
+        self._executables: dict[Graph, Compiled] = {}
+        for graph in layout.program.graphs:
+            serving = _serving(layout, graph)
+            if serving not in self._executables:
+                self._executables[serving] = executable(layout, serving, _file(folder, serving))
+            self._executables[graph] = self._executables[serving]
+
+    def run(self, graph: Graph, inputs: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+        given = {name: array for name, array in inputs.items() if name != "attended"}
+        try:
+            outputs, self._state = self._executables[graph](self._weights, self._state, given)
+            return [np.asarray(output) for output in outputs]
+        except BaseException:  # Ctrl-C too: the old state was donated, and the new one is lost
+            self._state = self._layout.zero_state()
+            raise
+
+
+def _serving(layout: Layout, graph: Graph) -> Graph:
+    """The graph whose executable serves `graph`. The attention kernel reads only live positions, at any length."""
+    if layout.kernels and graph.kind == "step":
+        return dataclasses.replace(graph, attended=layout.program.neuron_config.sequence_length)
+    return graph
+
+
+def _file(folder: Path, graph: Graph) -> Path:
+    return folder / f"{graph.tag}.stablehlo"

@@ -1,0 +1,117 @@
+"""Turning a model's forward pass into a JAX computation.
+
+The model runs on meta tensors, inside a JAX trace. Each ATen operation is seen once: PyTorch works out its shape and
+type, and the table adds the same operation to the trace.
+"""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+from torch.utils.weak import WeakIdKeyDictionary
+
+from optimum_neuron_nxd.backends.cpu.table import REASONS, TABLE
+from optimum_neuron_nxd.errors import GraphError
+
+# PyTorch wants int64 for some indices. They all fit in 32 bits, and the Neuron compiler narrows them likewise.
+JAX_DTYPES: dict[torch.dtype, Any] = {
+    torch.float32: jnp.float32,
+    torch.bfloat16: jnp.bfloat16,
+    torch.float16: jnp.float16,
+    torch.int64: jnp.int32,
+    torch.int32: jnp.int32,
+    torch.bool: jnp.bool_,
+}
+
+
+@dataclass(frozen=True)
+class Panels:
+    """A matrix in the layout of the kernels, [rows / panel, columns, panel], with zeros after its last row."""
+
+    array: jax.Array
+    rows: int
+
+    def unpacked(self) -> jax.Array:
+        return self.array.swapaxes(1, 2).reshape(-1, self.array.shape[1])[: self.rows]
+
+
+class Capture(TorchDispatchMode):
+    """While active, follows meta tensors with JAX values."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._values = WeakIdKeyDictionary()
+        self._modules: list[str] = []
+
+    def bind(self, tensor: Tensor, value: jax.Array | Panels) -> Tensor:
+        self._values[tensor] = value
+        return tensor
+
+    def new(self, value: jax.Array, dtype: torch.dtype, shape: Sequence[int] | None = None) -> Tensor:
+        """A meta tensor that stands for `value`."""
+        return self.bind(torch.zeros(value.shape if shape is None else shape, dtype=dtype, device="meta"), value)
+
+    def held(self, tensor: Tensor) -> Any:
+        """What `tensor` stands for, in whatever layout it has."""
+        if tensor not in self._values:
+            raise self.refusal("uses a tensor that is no input, parameter or buffer", "make it a parameter")
+        return self._values[tensor]
+
+    def value(self, tensor: Tensor) -> jax.Array:
+        held = self.held(tensor)
+        return held.unpacked() if isinstance(held, Panels) else held
+
+    def refusal(self, deed: str, reason: str) -> GraphError:
+        return GraphError(f"{self._modules[-1] if self._modules else 'The model'} {deed}: {reason}.")
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, func.overloadpacket.__name__
+        if func._schema.is_mutable:
+            raise self.refusal(f"uses {name}, which writes in place", "rebind the name to an out-of-place result")
+        if name == "lift_fresh":  # torch.tensor(...)
+            return self.bind(args[0], jnp.asarray(args[0].tolist(), self._dtype(args[0], name)))
+        if name not in TABLE:
+            raise self.refusal(f"uses {name}", REASONS.get(name, "a graph may not contain it"))
+        result = func(*args, **kwargs)
+        args, kwargs = tree_map_only(Tensor, self.value, (args, kwargs))
+        values = TABLE[name](*args, **kwargs)
+        pairs = [(result, values)] if isinstance(result, Tensor) else zip(result, values, strict=True)
+        for tensor, value in pairs:
+            self.bind(tensor, value.astype(self._dtype(tensor, name)).reshape(tensor.shape))
+        return result
+
+    def _dtype(self, tensor: Tensor, operation: str) -> Any:
+        if tensor.dtype not in JAX_DTYPES:
+            raise self.refusal(f"makes {tensor.dtype} with {operation}", "a Neuron graph may not hold that type")
+        return JAX_DTYPES[tensor.dtype]
+
+    def call(self, model: nn.Module, inputs: Mapping[str, Tensor]) -> tuple[list[jax.Array], list[Any]]:
+        """Run `model`, whose tensors are all bound. Returns its outputs, and what its buffers hold afterwards."""
+        before = dict(model.named_buffers())
+        with torch.no_grad(), self._naming_modules(model):
+            outputs = [self.value(output) for output in model(**inputs)]
+        after = {name: model.get_buffer(name) for name in before}
+        for name, tensor in before.items():
+            if (tensor.shape, tensor.dtype) != (after[name].shape, after[name].dtype):
+                raise GraphError(f"The buffer {name} changes its shape or type; state must keep both.")
+        return outputs, [self.held(tensor) for tensor in after.values()]
+
+    @contextlib.contextmanager
+    def _naming_modules(self, model: nn.Module) -> Iterator[None]:
+        names = {module: f"{path or 'The model'} ({type(module).__name__})" for path, module in model.named_modules()}
+
+        def leave(*_: Any) -> None:
+            self._modules.pop()
+
+        with contextlib.ExitStack() as hooks:
+            for module in names:
+                hooks.enter_context(module.register_forward_pre_hook(lambda at, _: self._modules.append(names[at])))
+                hooks.enter_context(module.register_forward_hook(leave))
+            yield

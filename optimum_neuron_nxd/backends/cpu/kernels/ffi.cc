@@ -1,0 +1,172 @@
+// The kernels as XLA custom calls. A graph may come from someone else's export, so shapes and indices are checked.
+#include <initializer_list>
+
+#include "attention.h"
+#include "matmul.h"
+#include "rows.h"
+#include "sampler.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace {
+
+using namespace nxd;
+namespace ffi = xla::ffi;
+using ffi::Error;
+using Any = ffi::AnyBuffer;
+using F32 = ffi::Buffer<ffi::F32>;
+using S32 = ffi::Buffer<ffi::S32>;
+using ffi::Result;
+
+#define NXD_REQUIRE(condition) \
+  if (!(condition)) return Error::InvalidArgument("a kernel needs " #condition)
+
+std::atomic<int> cores{1};
+
+// More threads than cores is several times slower, so the ranks share them out.
+int threads(std::int32_t ranks) { return std::max(1, cores / std::max(1, ranks)); }
+
+template <typename Buffer>
+Index dim(const Buffer& buffer, int at) {
+  const Index rank = buffer.dimensions().size(), place = at < 0 ? rank + at : at;
+  return place >= 0 && place < rank ? buffer.dimensions()[place] : 0;
+}
+
+template <typename Buffer>
+Index size(const Buffer& buffer) {
+  return buffer.element_count();
+}
+
+template <typename Buffer>
+bool shaped(const Buffer& buffer, std::initializer_list<Index> shape) {
+  return std::equal(shape.begin(), shape.end(), buffer.dimensions().begin(), buffer.dimensions().end());
+}
+
+// Calls `body` with the data of `buffer` in its stored format. bf16 state arrives as plain 16-bit words.
+template <typename Body>
+Error with_format(const Any& buffer, const Body& body) {
+  const auto type = buffer.element_type();
+  if (type == ffi::F32) {
+    body(static_cast<float*>(buffer.untyped_data()));
+  } else if (type == ffi::F16) {
+    body(static_cast<F16*>(buffer.untyped_data()));
+  } else {
+    NXD_REQUIRE(type == ffi::BF16 || type == ffi::U16);
+    body(static_cast<BF16*>(buffer.untyped_data()));
+  }
+  return Error::Success();
+}
+
+// Short rows are not worth waking a thread for.
+template <typename Body>
+void for_rows(std::int32_t ranks, Index rows, Index width, const Body& body) {
+  const Index block = ceil_div(16384, width);
+  parallel_for(threads(ranks), ceil_div(rows, block), [&](Index task) {
+    for (Index row = task * block; row < std::min(rows, (task + 1) * block); ++row) body(row);
+  });
+}
+
+Error Linear(F32 x, Any matrix, Result<F32> out, std::int32_t ranks) {
+  const Index depth = dim(x, -1), columns = dim(*out, -1);
+  NXD_REQUIRE(depth > 0 && shaped(matrix, {ceil_div(columns, kPanel), depth, kPanel}));
+  const Index rows = size(x) / depth;
+  NXD_REQUIRE(size(*out) == rows * columns);
+  return with_format(matrix, [&](auto* data) {
+    linear(x.typed_data(), data, out->typed_data(), rows, depth, columns, threads(ranks));
+  });
+}
+
+Error Embedding(S32 ids, Any table, Result<F32> out, std::int32_t ranks) {
+  const Index width = dim(*out, -1), panels = dim(table, 0);
+  NXD_REQUIRE(width > 0 && shaped(table, {panels, width, kPanel}) && size(*out) == size(ids) * width);
+  const std::int32_t* id = ids.typed_data();
+  for (Index row = 0; row < size(ids); ++row) NXD_REQUIRE(id[row] >= 0 && id[row] < panels * kPanel);
+  return with_format(table, [&](auto* data) {
+    for_rows(ranks, size(ids), width, [&](Index row) { read_row(data, id[row], width, out->typed_data() + row * width); });
+  });
+}
+
+Error RmsNorm(F32 x, Any weight, Result<F32> out, std::int32_t ranks, float eps) {
+  const Index width = dim(x, -1);
+  NXD_REQUIRE(width > 0 && shaped(weight, {width}) && size(*out) == size(x));
+  return with_format(weight, [&](auto* data) {
+    for_rows(ranks, size(x) / width, width, [&](Index row) {
+      rms_norm(x.typed_data() + row * width, data, width, eps, out->typed_data() + row * width);
+    });
+  });
+}
+
+Error Rotate(F32 x, F32 angles, Result<F32> out, std::int32_t ranks) {
+  const Index batch = dim(x, 0), tokens = dim(x, 1), heads = dim(x, 2), width = dim(x, 3), half = dim(angles, 2) / 2;
+  NXD_REQUIRE(width > 0 && shaped(*out, {batch, tokens, heads, width}));
+  NXD_REQUIRE(shaped(angles, {batch, tokens, 2 * half}) && 2 * half <= width && size(x) == size(*out));
+  for_rows(ranks, batch * tokens * heads, width, [&](Index row) {
+    const float* turn = angles.typed_data() + row / heads * 2 * half;
+    rotate(x.typed_data() + row * width, turn, width, half, out->typed_data() + row * width);
+  });
+  return Error::Success();
+}
+
+// The cache is aliased to the results, and updated there.
+Error Attend(F32 q, F32 k, F32 v, Any, Any, S32 step, Result<F32> out, Result<Any> keys, Result<Any> values,
+             std::int32_t ranks, float scale, std::int32_t window) {
+  const Index batch = dim(q, 0), tokens = dim(q, 1), heads = dim(q, 2), width = dim(q, 3);
+  const Index slots = dim(*values, 0), kv_heads = dim(k, 2), places = dim(*values, 3);
+  NXD_REQUIRE(kv_heads > 0 && heads % kv_heads == 0 && window > 0 && scale > 0);
+  NXD_REQUIRE(shaped(*out, {batch, tokens, heads, width}) && size(q) == size(*out));
+  NXD_REQUIRE(shaped(k, {batch, tokens, kv_heads, width}) && size(v) == size(k) && shaped(step, {batch, 4}));
+  NXD_REQUIRE(shaped(*keys, {slots, kv_heads, ceil_div(places, kPanel), width, kPanel}));
+  NXD_REQUIRE(shaped(*values, {slots, kv_heads, ceil_div(width, kPanel), places, kPanel}));
+  NXD_REQUIRE(keys->element_type() == values->element_type());
+  const auto* rows = reinterpret_cast<const Row*>(step.typed_data());
+  for (const Row* row = rows; row < rows + batch; ++row) {
+    NXD_REQUIRE(row->slot >= 0 && row->slot < slots && row->length >= 0 && row->length <= tokens);
+    NXD_REQUIRE(row->start >= 0 && row->start <= places - row->length);
+  }
+  return with_format(*keys, [&](auto* data) {
+    using Format = std::remove_pointer_t<decltype(data)>;
+    const Attention<Format> attention{q.typed_data(), k.typed_data(), v.typed_data(),
+                                      data,           static_cast<Format*>(values->untyped_data()),
+                                      rows,           out->typed_data(),
+                                      batch,          tokens,         heads,
+                                      kv_heads,       width,          places,
+                                      window,         scale};
+    attention.run(threads(ranks));
+  });
+}
+
+Error Sample(F32 logits, S32 history, S32 totals, F32 settings, Result<S32> ids, Result<F32> logprobs,
+             std::int32_t ranks) {
+  constexpr Index kOutputs = 1 + kTopLogprobs;
+  const Index batch = dim(logits, 0), vocab = dim(logits, 1), attended = dim(history, 1);
+  NXD_REQUIRE(vocab > 0 && shaped(logits, {batch, vocab}) && shaped(history, {batch, attended}));
+  NXD_REQUIRE(shaped(totals, {batch}) && shaped(settings, {batch, sizeof(Settings) / sizeof(float)}));
+  NXD_REQUIRE(shaped(*ids, {batch, kOutputs}) && shaped(*logprobs, {batch, kOutputs}));
+  parallel_for(threads(ranks), batch, [&](Index row) {
+    thread_local Sampler sampler;
+    sampler.sample(logits.typed_data() + row * vocab, vocab, history.typed_data() + row * attended,
+                   std::min<Index>(totals.typed_data()[row], attended),
+                   reinterpret_cast<const Settings*>(settings.typed_data())[row], ids->typed_data() + row * kOutputs,
+                   logprobs->typed_data() + row * kOutputs);
+  });
+  return Error::Success();
+}
+
+auto Bind() { return ffi::Ffi::Bind(); }
+
+}  // namespace
+
+extern "C" void optimum_nxd_set_cores(int count) { cores = count; }
+
+#define NXD_RANKS Attr<std::int32_t>("ranks")
+XLA_FFI_DEFINE_HANDLER_SYMBOL(optimum_nxd_linear, Linear, Bind().Arg<F32>().Arg<Any>().Ret<F32>().NXD_RANKS);
+XLA_FFI_DEFINE_HANDLER_SYMBOL(optimum_nxd_embedding, Embedding, Bind().Arg<S32>().Arg<Any>().Ret<F32>().NXD_RANKS);
+XLA_FFI_DEFINE_HANDLER_SYMBOL(optimum_nxd_rms_norm, RmsNorm,
+                              Bind().Arg<F32>().Arg<Any>().Ret<F32>().NXD_RANKS.Attr<float>("eps"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(optimum_nxd_rotate, Rotate, Bind().Arg<F32>().Arg<F32>().Ret<F32>().NXD_RANKS);
+XLA_FFI_DEFINE_HANDLER_SYMBOL(optimum_nxd_attend, Attend,
+                              Bind()
+                                  .Arg<F32>().Arg<F32>().Arg<F32>().Arg<Any>().Arg<Any>().Arg<S32>()
+                                  .Ret<F32>().Ret<Any>().Ret<Any>()
+                                  .NXD_RANKS.Attr<float>("scale").Attr<std::int32_t>("window"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(optimum_nxd_sample, Sample,
+                              Bind().Arg<F32>().Arg<S32>().Arg<S32>().Arg<F32>().Ret<S32>().Ret<F32>().NXD_RANKS);

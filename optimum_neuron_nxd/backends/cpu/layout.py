@@ -1,0 +1,96 @@
+"""How the cpu back end holds a model's weights and state in memory."""
+
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jax.sharding import NamedSharding, PartitionSpec
+from torch import Tensor
+
+from optimum_neuron_nxd.backends.cpu import devices
+from optimum_neuron_nxd.backends.cpu.capture import JAX_DTYPES, Panels
+from optimum_neuron_nxd.backends.cpu.library import PANEL
+from optimum_neuron_nxd.backends.cpu.primitives import AXIS
+from optimum_neuron_nxd.checkpoint.tensors import Stored
+from optimum_neuron_nxd.layers.cache import KVCache
+from optimum_neuron_nxd.layers.decoder import Decoder
+from optimum_neuron_nxd.layers.linear import Matrix
+from optimum_neuron_nxd.layers.sharding import ceil_div
+from optimum_neuron_nxd.models.weights import sharded
+from optimum_neuron_nxd.plan.program import Program
+
+
+class Layout:
+    """Each array is the ranks' tensors joined along dimension 0, in the order of the model's own lists."""
+
+    def __init__(self, program: Program, kernels: bool) -> None:
+        self.program, self.kernels = program, kernels
+        self.ranks = program.neuron_config.tp_degree
+        self.mesh = devices.mesh(self.ranks)
+        self.split = NamedSharding(self.mesh, PartitionSpec(AXIS))
+        self.whole = NamedSharding(self.mesh, PartitionSpec())
+
+        model = self.build()
+        modules = dict(model.named_modules()) if kernels else {}
+        self._packed = {f"{path}.weight" for path, module in modules.items() if isinstance(module, Matrix)}
+        self._caches = {path for path, module in modules.items() if isinstance(module, KVCache)}
+        self.weights = tuple(self._weight_type(name, tensor) for name, tensor in model.named_parameters())
+        self.state = tuple(self._state_type(name, tensor) for name, tensor in model.named_buffers())
+
+    def build(self) -> Decoder:
+        model = self.program.build()
+        model.share_tied_table()
+        model.activation_dtype = torch.float32  # few processors multiply 16-bit floats
+        return model
+
+    def _type(self, shape: tuple[int, ...], dtype: np.dtype) -> jax.ShapeDtypeStruct:
+        first, *rest = shape or (1,)
+        return jax.ShapeDtypeStruct((self.ranks * first, *rest), dtype, sharding=self.split)
+
+    def _weight_type(self, name: str, tensor: Tensor) -> jax.ShapeDtypeStruct:
+        shape = tuple(tensor.shape)
+        if name in self._packed:
+            shape = (ceil_div(shape[0], PANEL), shape[1], PANEL)
+        return self._type(shape, JAX_DTYPES[tensor.dtype])
+
+    def _state_type(self, name: str, tensor: Tensor) -> jax.ShapeDtypeStruct:
+        shape, (path, _, kind) = tuple(tensor.shape), name.rpartition(".")
+        if path in self._caches:
+            # Attention is two products with the matmul kernel, so keys and values are held as its panels.
+            slots, heads, places, dim = shape
+            across, along = (places, dim) if kind == "keys" else (dim, places)
+            shape = (slots, heads, ceil_div(across, PANEL), along, PANEL)
+        # XLA copies a donated bf16 array to update it, but not the same bits as integers.
+        return self._type(shape, jnp.uint16 if tensor.dtype == torch.bfloat16 else JAX_DTYPES[tensor.dtype])
+
+    def weight_value(self, name: str, tensor: Tensor, array: jax.Array) -> jax.Array | Panels:
+        return Panels(array, len(tensor)) if name in self._packed else array.reshape(tensor.shape)
+
+    def state_value(self, name: str, tensor: Tensor, array: jax.Array) -> jax.Array:
+        if name.rpartition(".")[0] in self._caches:
+            return array
+        return array.view(JAX_DTYPES[tensor.dtype]).reshape(tensor.shape)
+
+    def load_weights(self, stored: Mapping[str, Stored]) -> tuple[jax.Array, ...]:
+        model = self.build()
+        types = dict(zip(dict(model.named_parameters()), self.weights, strict=True))
+        arrays = {}
+        for name, tensor in sharded(model, self.program.convert(model, stored)):
+            if name in self._packed:
+                if spare := -tensor.shape[1] % PANEL:
+                    tensor = torch.nn.functional.pad(tensor, (0, 0, 0, spare))
+                tensor = tensor.unflatten(1, (-1, PANEL)).transpose(2, 3)
+            arrays[name] = self._put(tensor, types[name])
+        return tuple(arrays[name] for name in types)
+
+    def zero_state(self) -> tuple[jax.Array, ...]:
+        # Copied, because XLA updates in place only the arrays whose memory it owns.
+        return tuple(
+            jax.device_put(np.zeros(kind.shape, kind.dtype), self.split, may_alias=False) for kind in self.state
+        )
+
+    def _put(self, tensor: Tensor, kind: jax.ShapeDtypeStruct) -> jax.Array:
+        raw = tensor.contiguous().flatten().view(torch.uint8).numpy()
+        return jax.device_put(raw.view(kind.dtype).reshape(kind.shape), self.split)

@@ -1,0 +1,79 @@
+"""Building the C++ kernels on first use, and registering them with XLA."""
+
+import ctypes
+import functools
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import jax
+
+from optimum_neuron_nxd.files import checksum, digest, user_cache
+from optimum_neuron_nxd.report import logger
+
+SWITCH = "OPTIMUM_NXD_KERNELS"
+KERNELS = ("linear", "embedding", "rms_norm", "rotate", "attend", "sample")
+PANEL = 16  # kPanel in kernels/simd.h
+
+SOURCES = Path(__file__).with_name("kernels")
+_FLAGS = ["-std=c++17", "-O3", "-ffp-contract=fast", "-fno-math-errno", "-DNDEBUG", "-pthread", "-fPIC", "-shared"]
+
+
+def target_name(kernel: str) -> str:
+    return f"optimum_nxd_{kernel}"
+
+
+@functools.cache
+def processor() -> str:
+    """What decides whether machine code built here runs elsewhere. A cache may be shared between hosts."""
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else [platform.node()]
+    features = next((line for line in lines if line.startswith(("flags", "Features"))), lines[0])
+    return digest([platform.system(), platform.machine(), platform.libc_ver(), features])
+
+
+def load() -> ctypes.CDLL | None:
+    """The kernel library, or None if it is switched off or cannot be built."""
+    return None if os.environ.get(SWITCH) == "0" else _load()
+
+
+@functools.cache
+def _load() -> ctypes.CDLL | None:
+    sources = [checksum(path) for path in sorted(SOURCES.iterdir())]
+    stem = digest([sources, _FLAGS, processor(), jax.__version__])
+    folder = user_cache("kernels")
+    # The name ends in the checksum, because loading a damaged library can crash the process.
+    built = (path for path in folder.glob(f"{stem}-*.so") if path.stem.endswith(checksum(path)[:16]))
+    try:
+        library = ctypes.CDLL(str(next(built, None) or _build(folder, stem)))
+    except OSError as error:
+        logger.warning(f"Running without the CPU kernels, which is slower but gives the same results: {error}")
+        return None
+    for kernel in KERNELS:
+        name = target_name(kernel)
+        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), platform="cpu")
+    return library
+
+
+def _build(folder: Path, stem: str) -> Path:
+    chosen = (
+        shlex.split(os.environ.get("CXX", "")) or [name for name in ("c++", "g++", "clang++") if shutil.which(name)][:1]
+    )
+    if not chosen or not shutil.which(chosen[0]):
+        raise OSError("no C++ compiler was found. Install g++ or clang, or name one in CXX.")
+    logger.info("Building the CPU kernels (once)")
+    native = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as work:
+        output = Path(work, "kernels.so")
+        command = [*chosen, *_FLAGS, "-isystem", jax.ffi.include_dir(), str(SOURCES / "ffi.cc"), "-o", str(output)]
+        for tuning in ([native], []):  # a compiler may be older than the processor
+            run = subprocess.run([*command, *tuning], capture_output=True, text=True, errors="replace")
+            if run.returncode == 0:
+                return output.replace(folder / f"{stem}-{checksum(output)[:16]}.so")
+    log = folder / f"{stem}.log"
+    log.write_text(f"{shlex.join(command)}\n{run.stderr}")
+    raise OSError(f"{chosen[0]} could not build them; see {log}.")

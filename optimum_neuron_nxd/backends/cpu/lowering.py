@@ -1,0 +1,71 @@
+"""From a graph of the model to StableHLO."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import torch
+from jax.export import DisabledSafetyCheck, Exported
+from jax.sharding import PartitionSpec
+
+from optimum_neuron_nxd.backends.cpu import primitives
+from optimum_neuron_nxd.backends.cpu.capture import Capture
+from optimum_neuron_nxd.backends.cpu.layout import Layout
+from optimum_neuron_nxd.backends.cpu.library import KERNELS, target_name
+from optimum_neuron_nxd.layers import ops
+from optimum_neuron_nxd.plan.buckets import Graph
+
+Arrays = tuple[jax.Array, ...]
+
+
+def signature(layout: Layout, graph: Graph) -> tuple[Any, ...]:
+    """A lowered graph maps (weights, state, inputs) to (outputs, state)."""
+    inputs = layout.program.inputs(graph)
+    # Only the size of `attended` matters, and that is fixed by now.
+    inputs.pop("attended", None)
+    types = {name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=layout.whole) for name, x in inputs.items()}
+    return layout.weights, layout.state, types
+
+
+def lower(layout: Layout, graph: Graph) -> Exported:
+    model = layout.build()
+    examples = {name: torch.from_numpy(array).to("meta") for name, array in layout.program.inputs(graph).items()}
+
+    def one_rank(weights: Arrays, state: Arrays, inputs: dict[str, jax.Array]) -> tuple[Arrays, Arrays]:
+        capture = Capture()
+        for (name, parameter), array in zip(model.named_parameters(), weights, strict=True):
+            capture.bind(parameter, layout.weight_value(name, parameter, array))
+        for (name, buffer), array in zip(model.named_buffers(), state, strict=True):
+            capture.bind(buffer, layout.state_value(name, buffer, array))
+        for name, array in inputs.items():
+            capture.bind(examples[name], array)
+        replacements = {**primitives.collectives(capture)}
+        if layout.kernels:
+            replacements |= primitives.kernels(capture, layout.ranks)
+        with capture, ops.replaced(replacements):
+            outputs, after = capture.call(model, examples)
+        return tuple(outputs), tuple(
+            new.view(old.dtype).reshape(old.shape) for new, old in zip(after, state, strict=True)
+        )
+
+    split, whole = PartitionSpec(primitives.AXIS), PartitionSpec()
+    every_rank = jax.shard_map(
+        one_rank, mesh=layout.mesh, in_specs=(split, split, whole), out_specs=(whole, split), check_vma=False
+    )
+    ours = [DisabledSafetyCheck.custom_call(target_name(kernel)) for kernel in KERNELS]
+    with _without_source_locations():
+        return jax.export.export(jax.jit(every_rank), platforms=["cpu"], disabled_checks=ours)(
+            *signature(layout, graph)
+        )
+
+
+@contextlib.contextmanager
+def _without_source_locations() -> Iterator[None]:
+    """They would put this host's paths in the export."""
+    before = jax.config.values["jax_traceback_in_locations_limit"]
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+    try:
+        yield
+    finally:
+        jax.config.update("jax_traceback_in_locations_limit", before)

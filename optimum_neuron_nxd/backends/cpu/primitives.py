@@ -1,0 +1,95 @@
+"""What the replaceable primitives become on the cpu back end: XLA's collectives, and calls to the kernels."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jax import lax
+from torch import Tensor
+
+from optimum_neuron_nxd.backends.cpu.capture import Capture, Panels
+from optimum_neuron_nxd.backends.cpu.library import target_name
+from optimum_neuron_nxd.layers import cache, ops, rotary, sampler
+
+AXIS = "ranks"
+
+
+def collectives(capture: Capture) -> ops.Replacements:
+    def all_reduce(x: Tensor) -> Tensor:
+        return capture.new(lax.psum(capture.value(x), AXIS), x.dtype)
+
+    def all_gather(x: Tensor) -> Tensor:
+        return capture.new(lax.all_gather(capture.value(x), AXIS, axis=x.ndim - 1, tiled=True), x.dtype)
+
+    return {ops.all_reduce: all_reduce, ops.all_gather: all_gather}
+
+
+def kernels(capture: Capture, ranks: int) -> ops.Replacements:
+    """The kernels compute in float32. They read weights and the cache in their stored types."""
+
+    def call(name: str, results: Any, *operands: jax.Array, aliases: Any = None, **attributes: Any) -> Any:
+        function = jax.ffi.ffi_call(target_name(name), results, input_output_aliases=aliases)
+        return function(*operands, ranks=np.int32(ranks), **attributes)
+
+    def floats(shape: Sequence[int]) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(tuple(shape), jnp.float32)
+
+    def wide(x: Tensor) -> jax.Array:
+        return capture.value(x).astype(jnp.float32)
+
+    def result(value: jax.Array, dtype: torch.dtype) -> Tensor:
+        return capture.new(value, torch.float32).to(dtype)
+
+    def linear(x: Tensor, weight: Tensor) -> Tensor:
+        panels = capture.held(weight)
+        if not isinstance(panels, Panels):
+            return x @ weight.to(x.dtype).t()
+        return result(call("linear", floats([*x.shape[:-1], panels.rows]), wide(x), panels.array), x.dtype)
+
+    def embedding(ids: Tensor, table: Tensor, dtype: torch.dtype) -> Tensor:
+        panels = capture.held(table)
+        if not isinstance(panels, Panels):
+            return table[ids].to(dtype)
+        return result(call("embedding", floats([*ids.shape, table.shape[1]]), capture.value(ids), panels.array), dtype)
+
+    def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return result(call("rms_norm", floats(x.shape), wide(x), capture.value(weight), eps=np.float32(eps)), x.dtype)
+
+    def rotate(x: Tensor, angles: Tensor) -> Tensor:
+        return result(call("rotate", floats(x.shape), wide(x), wide(angles)), x.dtype)
+
+    def attend(
+        q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, step: cache.Step, scale: float, window: Any
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        state = capture.held(keys), capture.held(values)
+        out, new_keys, new_values = call(
+            "attend",
+            [floats(q.shape), *(jax.ShapeDtypeStruct(held.shape, held.dtype) for held in state)],
+            *(wide(q), wide(k), wide(v), *state, capture.value(step.rows)),
+            aliases={3: 1, 4: 2},
+            scale=np.float32(scale),
+            window=np.int32(window or keys.shape[2]),
+        )
+        return (
+            result(out, q.dtype),
+            capture.new(new_keys, keys.dtype, keys.shape),
+            capture.new(new_values, values.dtype, values.shape),
+        )
+
+    def sample(logits: Tensor, history: Tensor, totals: Tensor, settings: Tensor) -> tuple[Tensor, Tensor]:
+        shape = (len(logits), 1 + sampler.TOP_LOGPROBS)
+        operands = map(capture.value, (logits, history, totals, settings))
+        ids, logprobs = call("sample", [jax.ShapeDtypeStruct(shape, jnp.int32), floats(shape)], *operands)
+        return capture.new(ids, torch.int32), capture.new(logprobs, torch.float32)
+
+    return {
+        ops.linear: linear,
+        ops.embedding: embedding,
+        ops.rms_norm: rms_norm,
+        rotary.rotate: rotate,
+        cache.attend: attend,
+        sampler.sample: sample,
+    }

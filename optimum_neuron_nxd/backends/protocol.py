@@ -1,0 +1,34 @@
+"""All that the rest of the package knows about a back end."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+from optimum_neuron_nxd.checkpoint.tensors import Stored
+from optimum_neuron_nxd.plan.buckets import Graph
+from optimum_neuron_nxd.plan.program import Program
+
+
+class Runner(Protocol):
+    """Loaded graphs, with their weights and their state."""
+
+    # What a step costs beyond its tokens, in tokens. It decides between one padded step and several small ones.
+    step_overhead: int
+
+    def run(self, graph: Graph, inputs: Mapping[str, np.ndarray]) -> Sequence[np.ndarray]:
+        """Run one graph on every rank, and return rank 0's outputs. If it raises, the state is undefined."""
+
+
+class Backend(Protocol):
+    name: str
+
+    def fingerprint(self, program: Program) -> dict[str, str]:
+        """What the compiled files depend on besides the model and its shapes: compiler, target and flags."""
+
+    def compile(self, program: Program, folder: Path) -> None:
+        """Write every graph of `program` into the empty `folder`."""
+
+    def load(self, program: Program, folder: Path, stored: Mapping[str, Stored]) -> Runner:
+        """Load what `compile` wrote, with a checkpoint's weights and zeroed state."""

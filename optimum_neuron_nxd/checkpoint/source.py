@@ -1,0 +1,104 @@
+"""Where a checkpoint lives: a local folder, or a Hub repository from which we fetch only what is asked for."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from optimum_neuron_nxd.errors import CheckpointError, InputError
+
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "tokenizer.model",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "tekken.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
+)
+COMPANION_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES)
+
+
+@dataclass
+class Source:
+    """A folder or a Hub id, with the options of `from_pretrained` that say how to reach it."""
+
+    model: str | os.PathLike[str]
+    revision: str | None = None
+    token: str | bool | None = field(default=None, repr=False)
+    cache_dir: str | os.PathLike[str] | None = None
+    force_download: bool = False
+    local_files_only: bool = False
+    subfolder: str = ""
+    commit: str | None = field(default=None, init=False)  # pinned by the first fetch, so that all files agree
+
+    def __post_init__(self) -> None:
+        path = Path(self.model).expanduser()
+        self.local = path.resolve() if path.is_dir() else None
+        if path.is_file():
+            raise CheckpointError(f"{path} is a file. Give the folder that holds config.json and the weights.")
+        if self.local and self.revision not in (None, "main"):
+            raise InputError(f"revision applies to Hub models, but {self.model} is a local folder. Leave it out.")
+
+    @property
+    def name(self) -> str:
+        return os.fspath(self.model)
+
+    def fetch(self, patterns: Sequence[str]) -> Path:
+        """The local folder in which the files that match `patterns` now are, if the checkpoint has them."""
+        return (self.local or self._download(patterns)) / self.subfolder
+
+    def _download(self, patterns: Sequence[str]) -> Path:
+        from huggingface_hub import errors, snapshot_download
+
+        prefix = f"{self.subfolder.strip('/')}/" if self.subfolder else ""
+        try:
+            folder = snapshot_download(
+                self.name,
+                revision=self.commit or self.revision,
+                token=self.token,
+                cache_dir=None if self.cache_dir is None else Path(self.cache_dir),
+                force_download=self.force_download,
+                local_files_only=self.local_files_only,
+                allow_patterns=[prefix + pattern for pattern in patterns],
+                tqdm_class=_late_bar(),
+            )
+        except errors.HFValidationError:
+            raise CheckpointError(f"There is no folder {self.name}, and that is not a Hub model id.") from None
+        except errors.GatedRepoError:
+            raise CheckpointError(
+                f"{self.name} is gated. Accept its terms on the Hub, then set HF_TOKEN or pass a token."
+            ) from None
+        except errors.RepositoryNotFoundError:
+            raise CheckpointError(
+                f"{self.name} is neither a folder nor a model on the Hub. If it is private, set HF_TOKEN."
+            ) from None
+        except errors.RevisionNotFoundError:
+            raise CheckpointError(f"{self.name} has no revision {self.revision!r}.") from None
+        except Exception as error:  # the HTTP library's own types differ between releases of huggingface_hub
+            reason = str(error.__cause__ or error).strip().partition("\n")[0]
+            raise CheckpointError(
+                f"{self.name} is not a folder, and could not be fetched from the Hub or its local cache: {reason}"
+            ) from error
+        self.commit = Path(folder).name
+        return Path(folder)
+
+
+def _late_bar() -> type:
+    """A progress bar that stays away when the files are already there."""
+    from huggingface_hub.utils import tqdm
+
+    class LateBar(tqdm):
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs | {"delay": 1})
+
+    return LateBar
+
+
+def matching(folder: Path, patterns: Sequence[str]) -> list[Path]:
+    return [path for pattern in patterns for path in sorted(folder.glob(pattern)) if path.is_file()]

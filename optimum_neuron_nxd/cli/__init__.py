@@ -1,0 +1,1 @@
+"""Flags to calls. Nothing heavy is imported until a command runs."""

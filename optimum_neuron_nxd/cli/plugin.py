@@ -1,0 +1,37 @@
+"""Our commands as `optimum-cli` wants them."""
+
+import argparse
+import importlib.metadata
+from typing import Any
+
+from optimum.commands.base import BaseOptimumCLICommand, CommandInfo
+from optimum.commands.export.base import ExportCommand
+
+from optimum_neuron_nxd.cli import export
+from optimum_neuron_nxd.cli.main import add_commands, execute
+
+
+class _Command(BaseOptimumCLICommand):
+    def run(self) -> None:
+        execute(self.args.command, self.args)
+
+
+class _Export(_Command):
+    @staticmethod
+    def parse_args(parser: argparse.ArgumentParser) -> None:
+        export.add_arguments(parser)
+        parser.set_defaults(command=export.run)
+
+
+class _Group(_Command):
+    parse_args = staticmethod(add_commands)
+
+
+def commands() -> list[Any]:
+    # One name registered twice breaks all of optimum-cli, so `neuron` is ours only where optimum-neuron is absent.
+    taken = next(iter(importlib.metadata.distributions(name="optimum-neuron")), None) is not None
+    registered: list[Any] = []
+    for name in ["neuron-nxd"] if taken else ["neuron", "neuron-nxd"]:
+        registered.append((CommandInfo(name, export.HELP, _Export), ExportCommand))
+        registered.append(CommandInfo(name, "Work with models for AWS Inferentia2 and Trainium", _Group))
+    return registered

@@ -1,0 +1,93 @@
+"""`NxDNeuronConfig`: everything about an export that is not the model itself."""
+
+import dataclasses
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from optimum_neuron_nxd import hardware
+from optimum_neuron_nxd.errors import InputError
+
+MAX_TP_DEGREE = 64
+# Positions and token ids travel through float32 on a Neuron core, which is exact up to here.
+MAX_INDEX = 2**24
+
+DTYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
+
+
+def parse_dtype(spelling: str | torch.dtype) -> torch.dtype:
+    name = str(spelling).strip().lower().removeprefix("torch.")
+    for dtype, short in DTYPE_NAMES.items():
+        if name in (short, str(dtype).removeprefix("torch.")):
+            return dtype
+    raise InputError(f"The data type {name!r} is not supported. Choose bf16, fp16 or fp32.")
+
+
+def whole_number(name: str, value: Any, lowest: int = 1, highest: int | None = None) -> int:
+    """`value` as an int, or an error that names the option."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise InputError(f"{name} must be a whole number, not {value!r}.")
+    number = int(value)
+    if number < lowest or (highest is not None and number > highest):
+        allowed = f"at least {lowest}" if highest is None else f"from {lowest} to {highest}"
+        raise InputError(f"{name} must be {allowed}, not {number}.")
+    return number
+
+
+@dataclasses.dataclass(kw_only=True)
+class NxDNeuronConfig:
+    """The shapes and switches of an export. Buckets left as `None` are chosen at export."""
+
+    checkpoint_id: str | None = None
+    checkpoint_revision: str | None = None
+    target: str | None = None  # a family such as inf2, or a size such as inf2.8xlarge
+    batch_size: int = 1  # sequences that the cache holds at once
+    sequence_length: int = 128  # prompt plus output
+    tp_degree: int = 1
+    torch_dtype: torch.dtype = torch.bfloat16
+    fused_qkv: bool = True
+    vocab_parallel: bool = True
+    on_device_sampling: bool = True
+    optlevel: int = 2  # neuronx-cc's -O
+    prefill_chunk_size: int | None = None  # the largest prefill bucket
+    prefill_buckets: Sequence[int] | None = None  # prompt tokens per step
+    batch_buckets: Sequence[int] | None = None  # rows per decode step
+    length_buckets: Sequence[int] | None = None  # cache positions that a step reads
+
+    def __post_init__(self) -> None:
+        self.batch_size = whole_number("batch_size", self.batch_size, 1, 4096)
+        self.sequence_length = whole_number("sequence_length", self.sequence_length, 2, MAX_INDEX)
+        self.tp_degree = whole_number("tensor_parallel_size", self.tp_degree, 1, MAX_TP_DEGREE)
+        self.optlevel = whole_number("optlevel", self.optlevel, 1, 3)
+        self.torch_dtype = parse_dtype(self.torch_dtype)
+        if self.target is not None:
+            self.target = hardware.instance_name(self.target)
+        for name in ("fused_qkv", "vocab_parallel", "on_device_sampling"):
+            if not isinstance(getattr(self, name), bool):
+                raise InputError(f"{name} must be True or False, not {getattr(self, name)!r}.")
+        self.prefill_buckets = _buckets("prefill_buckets", self.prefill_buckets, 2, self.sequence_length)
+        self.batch_buckets = _buckets("batch_buckets", self.batch_buckets, 1, self.batch_size)
+        self.length_buckets = _buckets("length_buckets", self.length_buckets, 2, self.sequence_length)
+        if self.prefill_chunk_size == 0:  # optimum-neuron's spelling of "the whole prompt at once"
+            self.prefill_chunk_size = self.sequence_length
+        if self.prefill_chunk_size is not None:
+            chunk = whole_number("prefill_chunk_size", self.prefill_chunk_size, 2)
+            self.prefill_chunk_size = min(chunk, self.sequence_length)
+            if self.prefill_buckets and self.prefill_buckets[-1] > chunk:
+                raise InputError(
+                    f"prefill_buckets holds {self.prefill_buckets[-1]}, but prefill_chunk_size is {chunk}. "
+                    "Give one or the other."
+                )
+
+    def to_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self) | {"torch_dtype": str(self.torch_dtype).removeprefix("torch.")}
+
+
+def _buckets(name: str, sizes: Sequence[int] | None, lowest: int, highest: int) -> tuple[int, ...] | None:
+    if sizes is None:
+        return None
+    if isinstance(sizes, str) or not isinstance(sizes, Sequence) or not sizes:
+        raise InputError(f"{name} must be a list of sizes, not {sizes!r}.")
+    return tuple(sorted({whole_number(f"Each of {name}", size, lowest, highest) for size in sizes}))

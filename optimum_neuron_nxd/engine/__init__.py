@@ -1,0 +1,1 @@
+"""Requests, cache slots, scheduling and stopping."""

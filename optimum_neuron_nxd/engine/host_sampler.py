@@ -1,0 +1,52 @@
+"""Sampling on the host, for what the graph's sampler does not do. The same draw gives the same token on both."""
+
+import math
+
+import numpy as np
+
+from optimum_neuron_nxd.engine.request import Job, Sampling
+
+
+def penalised(logits: np.ndarray, job: Job) -> np.ndarray:
+    """logits: [vocab]. A copy with the job's biases and penalties."""
+    sampling, scores, biases = job.request.sampling, logits.copy(), job.biases
+    scores[list(biases)] += np.fromiter(biases.values(), np.float32, len(biases))
+    if sampling.repetition_penalty != 1:
+        seen = np.unique(job.tokens)
+        scores[seen] *= np.where(scores[seen] < 0, sampling.repetition_penalty, 1 / sampling.repetition_penalty)
+    if job.generated and (sampling.presence_penalty or sampling.frequency_penalty):
+        seen, counts = np.unique(job.tokens[-job.generated :], return_counts=True)
+        scores[seen] -= sampling.presence_penalty + sampling.frequency_penalty * counts
+    return scores
+
+
+def filtered(scores: np.ndarray, sampling: Sampling) -> np.ndarray:
+    """The scores over the temperature, and minus infinity where top-k, top-p or min-p rules a token out."""
+    if not sampling.temperature:
+        return scores
+    scaled = scores.astype(np.float64) / max(sampling.temperature, 1e-30)
+    lowest = scaled.max() + math.log(sampling.min_p) if sampling.min_p else -math.inf
+    kept = scaled
+    if 0 < sampling.top_k < len(scaled):
+        kept = scaled[scaled >= np.partition(scaled, -sampling.top_k)[-sampling.top_k]]
+        lowest = max(lowest, kept.min())
+    if sampling.top_p < 1:
+        kept = np.sort(kept)[::-1]
+        lowest = max(lowest, kept[_crossing(kept, sampling.top_p)])
+    return np.where(scaled >= lowest, scaled, -math.inf)
+
+
+def choose(scores: np.ndarray, sampling: Sampling, draw: float) -> int:
+    """The token for `filtered` scores and a random number in [0, 1)."""
+    return _crossing(scores, draw) if sampling.temperature else int(scores.argmax())
+
+
+def log_softmax(logits: np.ndarray) -> np.ndarray:
+    shifted = logits - logits.max(axis=-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+
+
+def _crossing(scores: np.ndarray, fraction: float) -> int:
+    """The first index at which the running probability passes `fraction`."""
+    running = np.exp(scores - scores.max()).cumsum()
+    return min(int(running.searchsorted(fraction * running[-1], side="right")), len(scores) - 1)

@@ -1,0 +1,95 @@
+"""What is asked of the engine, and what it answers."""
+
+import math
+import numbers
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from optimum_neuron_nxd.config import whole_number
+from optimum_neuron_nxd.errors import InputError
+
+FinishReason = Literal["stop", "length", "cancelled"]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How to choose tokens. The defaults are greedy."""
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        whole_number("top_k", self.top_k, 0)
+        for name, lowest, highest in (
+            ("temperature", 0, 1e6),
+            ("top_p", 0, 1),
+            ("min_p", 0, 1),
+            ("repetition_penalty", 1e-3, 1e3),
+            ("presence_penalty", -100, 100),
+            ("frequency_penalty", -100, 100),
+        ):
+            value = getattr(self, name)
+            if isinstance(value, bool) or not isinstance(value, numbers.Real) or not lowest <= float(value) <= highest:
+                raise InputError(f"{name} must be a number from {lowest:g} to {highest:g}, not {value!r}.")
+        if any(math.isnan(bias) or bias == math.inf for bias in self.logit_bias.values()):
+            raise InputError("A logit bias must be a number below infinity.")
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: Sequence[int]
+    max_new_tokens: int
+    sampling: Sampling = field(default_factory=Sampling)
+    stop_ids: frozenset[int] = frozenset()
+    min_new_tokens: int = 0  # the stop ids are banned until then
+    # Which unprocessed logits to report: those that each new token was chosen from, or the prompt's as well.
+    logits: Literal["none", "new", "all"] = "none"
+
+
+class Job:
+    """A request inside the engine."""
+
+    def __init__(self, request: Request, limit: int) -> None:
+        self.request = request
+        self.tokens = list(request.prompt)
+        self.limit = limit  # the length at which it ends
+        self.slot = -1
+        self.cached = 0  # how many of `tokens` the slot holds
+        self.random = np.random.default_rng(request.sampling.seed)
+        self.finish_reason: FinishReason | None = None
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - len(self.request.prompt)
+
+    @property
+    def pending(self) -> int:
+        return len(self.tokens) - self.cached
+
+    @property
+    def biases(self) -> Mapping[int, float]:
+        """What is added to the logits of the next token."""
+        request = self.request
+        if self.generated >= request.min_new_tokens:
+            return request.sampling.logit_bias
+        return {**request.sampling.logit_bias, **dict.fromkeys(request.stop_ids, -math.inf)}
+
+
+@dataclass(frozen=True)
+class Output:
+    """What one step did for one job."""
+
+    job: Job
+    token: int | None = None  # None in mid-prompt
+    logprob: float | None = None
+    logits: np.ndarray | None = None  # [positions, vocab]

@@ -1,0 +1,98 @@
+"""Running jobs through the cheapest graphs that fit them."""
+
+import bisect
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from optimum_neuron_nxd.backends.protocol import Runner
+from optimum_neuron_nxd.engine.request import Job
+from optimum_neuron_nxd.layers import ops, sampler
+from optimum_neuron_nxd.plan.buckets import Graph
+from optimum_neuron_nxd.plan.program import Program
+
+
+@functools.lru_cache(maxsize=4096)
+def first_bucket(count: int, sizes: tuple[int, ...], overhead: int) -> int:
+    """The bucket to start on `count` items with, when a step costs its bucket's size plus `overhead`."""
+
+    def cheapest(count: int, choices: int) -> tuple[int, int]:
+        """Using only the first `choices` sizes: the least cost, and the size to start with."""
+        size = sizes[choices - 1]
+        full, rest = divmod(count, size)
+        options = [((full + bool(rest)) * (size + overhead), size)]
+        if rest and choices > 1:
+            cost, first = cheapest(rest, choices - 1)
+            options.append((full * (size + overhead) + cost, size if full else first))
+        return min(options, key=lambda option: option[0])
+
+    return cheapest(count, len(sizes))[1]
+
+
+class Stepper:
+    def __init__(self, program: Program, runner: Runner) -> None:
+        self.program, self.runner = program, runner
+        config = program.neuron_config
+        assert config.batch_buckets and config.prefill_buckets
+        self._batches, self._chunks = tuple(config.batch_buckets), tuple(config.prefill_buckets)
+        self._heads = tuple(graph.batch for graph in program.graphs if graph.kind == "head")
+        self._steps: dict[tuple[int, int], list[Graph]] = {}
+        for graph in program.graphs:
+            if graph.kind == "step":
+                self._steps.setdefault((graph.batch, graph.tokens), []).append(graph)
+
+    def prefill_graph(self, job: Job) -> Graph:
+        chunk = first_bucket(job.pending, self._chunks, self.runner.step_overhead)
+        return self._reaching(1, chunk, job.cached + min(chunk, job.pending))
+
+    def decode_graph(self, jobs: Sequence[Job]) -> Graph:
+        """The graph for `jobs`, or for as many of the first ones as it has rows."""
+        batch = first_bucket(len(jobs), self._batches, self.runner.step_overhead)
+        return self._reaching(batch, 1, max(job.cached for job in jobs[:batch]) + 1)
+
+    def _reaching(self, batch: int, tokens: int, length: int) -> Graph:
+        graphs = self._steps[batch, tokens]
+        return graphs[bisect.bisect_left(graphs, length, key=lambda graph: graph.attended)]
+
+    def step(self, graph: Graph, jobs: Sequence[Job], draws: Sequence[float]) -> Sequence[np.ndarray]:
+        """Feed each job's next tokens as one row. The rows left over stay zero, which is padding."""
+        inputs = self.program.inputs(graph)
+        for row, job in enumerate(jobs):
+            fed = job.tokens[job.cached : job.cached + graph.tokens]
+            inputs["input_ids"][row, : len(fed)] = fed
+            inputs["rows"][row] = job.slot, job.cached, len(fed), len(job.tokens)
+            if self.samples_on_device(job):
+                _fill_settings(inputs["settings"][row], job, draws[row])
+        return self.runner.run(graph, inputs)
+
+    def samples_on_device(self, job: Job) -> bool:
+        return self.program.neuron_config.on_device_sampling and len(job.biases) <= sampler.BIASES
+
+    def logits(self, picks: Sequence[int]) -> np.ndarray:
+        """The logits [len(picks), vocab] of some of the last step's tokens, counted row by row."""
+        parts = []
+        while picks:
+            graph = Graph("head", first_bucket(len(picks), self._heads, self.runner.step_overhead))
+            now, picks = picks[: graph.batch], picks[graph.batch :]
+            inputs = self.program.inputs(graph)
+            inputs["picks"][: len(now)] = now
+            parts.append(self.runner.run(graph, inputs)[0][: len(now)])
+        return np.concatenate(parts)
+
+
+def _fill_settings(row: np.ndarray, job: Job, draw: float) -> None:
+    sampling = job.request.sampling
+    row[: sampler.BIAS_IDS] = (
+        sampling.temperature and max(sampling.temperature, 1e-30),  # still above 0 in float32
+        min(sampling.top_k, 2**24),
+        sampling.top_p,
+        sampling.min_p,
+        draw,
+        sampling.repetition_penalty,
+        sampling.presence_penalty,
+        sampling.frequency_penalty,
+        len(job.request.prompt),
+    )
+    for at, (token, bias) in enumerate(job.biases.items()):
+        row[sampler.BIAS_IDS + at], row[sampler.BIAS_VALUES + at] = token, max(bias, ops.MASKED)

@@ -1,0 +1,98 @@
+"""From the options that users give to an `NxDNeuronConfig`."""
+
+from collections import Counter
+from typing import Any
+
+import torch
+
+from optimum_neuron_nxd.checkpoint.checkpoint import read_config
+from optimum_neuron_nxd.checkpoint.source import Source
+from optimum_neuron_nxd.checkpoint.tensors import open_tensors
+from optimum_neuron_nxd.config import DTYPE_NAMES, NxDNeuronConfig, parse_dtype
+from optimum_neuron_nxd.errors import InputError
+from optimum_neuron_nxd.models.registry import identify
+from optimum_neuron_nxd.report import logger
+
+DEFAULT_SEQUENCE_LENGTH = 4096
+
+# Each field of NxDNeuronConfig that is an option, with the names that it goes by.
+SPELLINGS: dict[str, tuple[str, ...]] = {
+    "tp_degree": ("tensor_parallel_size", "num_cores"),
+    "torch_dtype": ("auto_cast_type", "torch_dtype", "dtype"),
+    "target": ("instance_type",),
+    **{
+        name: (name,)
+        for name in (
+            *("batch_size", "sequence_length", "fused_qkv", "vocab_parallel", "on_device_sampling", "optlevel"),
+            *("prefill_chunk_size", "prefill_buckets", "batch_buckets", "length_buckets"),
+        )
+    },
+}
+
+
+def fields_of(options: dict[str, Any]) -> dict[str, Any]:
+    """The fields that `options` set. None means not given."""
+    field_of = {name: field for field, names in SPELLINGS.items() for name in names}
+    fields: dict[str, Any] = {}
+    for name, value in options.items():
+        if name not in field_of:
+            raise InputError(f"Unknown option {name!r}. The export options are {', '.join(field_of)}.")
+        field = field_of[name]
+        if value is None or (field == "torch_dtype" and value == "auto"):
+            continue
+        value = parse_dtype(value) if field == "torch_dtype" else value
+        if fields.setdefault(field, value) != value:
+            raise InputError(
+                f"{' and '.join(SPELLINGS[field][:2])} mean the same, but are {fields[field]} and {value}. Give one."
+            )
+    return fields
+
+
+def neuron_config_for(source: Source, raw_config: dict[str, Any] | None, options: dict[str, Any]) -> NxDNeuronConfig:
+    fields = fields_of(options)
+    _, config = identify(read_config(source) if raw_config is None else raw_config)
+    length = fields.setdefault("sequence_length", min(config.max_position_embeddings, DEFAULT_SEQUENCE_LENGTH))
+    if "torch_dtype" not in fields:
+        fields["torch_dtype"] = config.stored_dtype or _commonest_dtype(source)
+    neuron_config = NxDNeuronConfig(checkpoint_id=source.name, checkpoint_revision=source.commit, **fields)
+    trained = max(
+        config.max_position_embeddings, int(config.rope.original_length * config.rope.options.get("factor", 1))
+    )
+    if length > trained:
+        logger.warning(
+            f"sequence_length is {length}, but the model was made for {trained}; expect poor text past that."
+        )
+    return neuron_config
+
+
+def _commonest_dtype(source: Source) -> torch.dtype:
+    counts = Counter(stored.dtype for stored in open_tensors(source).values())
+    return max(DTYPE_NAMES, key=counts.__getitem__)
+
+
+def check_agreement(exported: NxDNeuronConfig, options: dict[str, Any]) -> None:
+    """Options that are given when loading cannot change the export, so they must be what it has."""
+    for field, value in fields_of(options).items():
+        has = getattr(exported, field)
+        if value != has and (not isinstance(value, list) or tuple(value) != has):
+            raise InputError(
+                f"{SPELLINGS[field][0]} is {value}, but the model was exported with {has}. "
+                "Leave the option out, or export again."
+            )
+
+
+def check_task(task: str | None) -> None:
+    if task not in (None, "auto", "text-generation", "text-generation-with-past"):
+        raise InputError(f"The task {task!r} is not supported. Choose text-generation.")
+
+
+def check_validation(disabled: bool, atol: float | None) -> None:
+    if atol is not None and disabled:
+        raise InputError("atol is the tolerance of the validation, which is disabled. Give one or the other.")
+    if atol is not None and not (isinstance(atol, int | float) and atol >= 0):
+        raise InputError(f"atol must be a number that is not negative, not {atol!r}.")
+
+
+def note_remote_code(trusted: bool | None) -> None:
+    if trusted:
+        logger.warning("trust_remote_code has no effect: a checkpoint's own code is never run.")

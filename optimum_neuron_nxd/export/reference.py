@@ -1,0 +1,98 @@
+"""The oracle: the same checkpoint in transformers, in float32."""
+
+import contextlib
+import copy
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from optimum_neuron_nxd.checkpoint.checkpoint import Checkpoint
+from optimum_neuron_nxd.checkpoint.model_config import ModelConfig
+from optimum_neuron_nxd.plan.program import Program
+from optimum_neuron_nxd.report import gigabytes
+
+
+class NoReferenceError(Exception):
+    """There is nothing to compare with. The message says why."""
+
+
+def available_memory() -> int:
+    """What this process can still take, within a container's limit if there is one."""
+    available = psutil.virtual_memory().available
+    for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
+            available = min(available, int(Path(limit).read_text()) - psutil.Process().memory_info().rss)
+    return available
+
+
+def require_reference(program: Program, checkpoint: Checkpoint) -> None:
+    from transformers import CONFIG_MAPPING
+
+    if program.config.model_type not in CONFIG_MAPPING:
+        raise NoReferenceError(f"transformers does not know the model type {program.config.model_type!r}")
+    parameters = sum(math.prod(stored.shape) for stored in checkpoint.tensors.values())
+    needed = 1.2 * parameters * (4 + program.neuron_config.torch_dtype.itemsize)
+    if needed > (available := available_memory()):
+        raise NoReferenceError(
+            f"the model and its float32 reference need about {gigabytes(needed)} of memory, "
+            f"and {gigabytes(available)} is free"
+        )
+
+
+def transformers_config(config: ModelConfig) -> Any:
+    """transformers' own reading of config.json."""
+    import transformers
+
+    settings = copy.deepcopy(dict(config.raw))
+    if transformers.__version__.startswith("4.") and settings.get("rope_parameters"):
+        settings = _in_old_spelling(settings)
+    if config.model_type == "mistral" and settings.get("layer_types"):  # as AutoConfig does
+        settings["model_type"] = "ministral"
+    known = settings["model_type"] in transformers.CONFIG_MAPPING
+    config_cls = transformers.CONFIG_MAPPING[settings["model_type"]] if known else transformers.PretrainedConfig
+    return config_cls.from_dict(settings)
+
+
+def load_reference(program: Program, checkpoint: Checkpoint) -> Any:
+    import transformers
+
+    # What the weights are exported as, so that the comparison is of graphs and not of roundings of the weights.
+    dtype = program.neuron_config.torch_dtype
+    weights = {name: stored.load().to(dtype).float() for name, stored in checkpoint.tensors.items()}
+    with _quiet():
+        try:
+            config = transformers_config(program.config)
+            model_cls = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+            return model_cls.from_pretrained(None, config=config, state_dict=weights, dtype=torch.float32).eval()
+        except Exception as error:
+            reason = " ".join(str(error).split())[:200]
+            raise NoReferenceError(f"transformers cannot load this checkpoint ({reason})") from error
+
+
+def _in_old_spelling(settings: dict[str, Any]) -> dict[str, Any]:
+    """transformers 4 does not know `rope_parameters`, and would silently use its defaults."""
+    rope = dict(settings.pop("rope_parameters"))
+    settings |= {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    if kind == "longrope" and settings["model_type"] == "phi3":  # which insists on exactly these keys
+        rope = {"type": kind, "short_factor": rope["short_factor"], "long_factor": rope["long_factor"]}
+    return settings | {"rope_scaling": None if kind == "default" else rope}
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    from transformers.utils import logging
+
+    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()

@@ -1,0 +1,85 @@
+"""Small file helpers that every part shares."""
+
+import atexit
+import functools
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+from optimum_neuron_nxd.errors import CheckpointError
+from optimum_neuron_nxd.report import logger
+
+CACHE_VARIABLE = "OPTIMUM_NXD_CACHE"
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Read a JSON object, in any Unicode encoding and with or without a byte-order mark."""
+    try:
+        value = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise CheckpointError(f"{path} is missing.") from None
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"{path} is not valid JSON ({error}). Mend it or download it again.") from None
+    if not isinstance(value, dict):
+        raise CheckpointError(f"{path} must hold a JSON object, not a {type(value).__name__}.")
+    return value
+
+
+def json_bytes(value: Any) -> bytes:
+    return f"{json.dumps(value, indent=2)}\n".encode()
+
+
+def write_json(path: Path, value: Any) -> None:
+    path.write_bytes(json_bytes(value))
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """Write `path` so that a reader sees all of it or none."""
+    with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".partial-", delete=False) as file:
+        file.write(data)
+    Path(file.name).replace(path)
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def digest(value: Any) -> str:
+    """A short name for anything that JSON can spell."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:20]
+
+
+def scratch_folder() -> Path:
+    """A new private folder that lasts as long as this process."""
+    folder = Path(tempfile.mkdtemp(prefix="optimum-nxd-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder
+
+
+def user_cache(part: str) -> Path:
+    """A writable folder in the user's cache."""
+    root = os.environ.get(CACHE_VARIABLE) or platformdirs.user_cache_dir("optimum-neuron-nxd")
+    folder = _writable(Path(root).expanduser()) / part
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+@functools.cache
+def _writable(root: Path) -> Path:
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=root).close()
+    except OSError as error:
+        logger.warning(
+            f"Cannot write to the cache {root} ({error.strerror}), so nothing compiled now is kept. "
+            f"Set {CACHE_VARIABLE} to a writable folder."
+        )
+        return scratch_folder()
+    return root

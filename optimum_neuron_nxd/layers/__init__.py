@@ -1,0 +1,1 @@
+"""The sharded building blocks of every model."""

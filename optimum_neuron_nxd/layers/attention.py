@@ -1,0 +1,43 @@
+"""Causal self-attention with grouped queries, split between ranks by head."""
+
+from torch import Tensor, nn
+
+from optimum_neuron_nxd.checkpoint.model_config import ModelConfig
+from optimum_neuron_nxd.config import NxDNeuronConfig
+from optimum_neuron_nxd.layers.cache import KVCache, Step
+from optimum_neuron_nxd.layers.linear import ColumnParallelLinear, RowParallelLinear
+from optimum_neuron_nxd.layers.rotary import rotate
+from optimum_neuron_nxd.layers.sharding import split_heads
+
+
+class Attention(nn.Module):
+    output_bias = True  # whether `config.attention_bias` covers the output projection too
+
+    def __init__(self, config: ModelConfig, neuron_config: NxDNeuronConfig, layer: int) -> None:
+        super().__init__()
+        width, bias, dtype = config.hidden_size, config.attention_bias, neuron_config.torch_dtype
+        self.head_dim = config.head_dim
+        self.scale = config.head_dim**-0.5
+        self.window = config.windows[layer]
+
+        q, kv = split_heads(
+            config.num_attention_heads, config.num_key_value_heads, self.head_dim, neuron_config.tp_degree
+        )
+        splits = {"q_proj": q, "k_proj": kv, "v_proj": kv}
+        groups = {"Wqkv": splits} if neuron_config.fused_qkv else {name: {name: splits[name]} for name in splits}
+        self.projections = tuple(groups)
+        for name, outputs in groups.items():
+            self.add_module(name, ColumnParallelLinear(width, outputs, bias, dtype))
+        self.o_proj = RowParallelLinear(q, width, bias and self.output_bias, dtype)
+
+        self.q_layernorm: nn.Module = nn.Identity()
+        self.k_layernorm: nn.Module = nn.Identity()
+        self.cache = KVCache(
+            neuron_config.batch_size, kv.local // self.head_dim, neuron_config.sequence_length, self.head_dim, dtype
+        )
+
+    def forward(self, x: Tensor, angles: Tensor, step: Step) -> Tensor:
+        """x: [batch, tokens, hidden], angles: [batch, tokens, rotary dim]."""
+        q, k, v = (y.unflatten(-1, (-1, self.head_dim)) for name in self.projections for y in getattr(self, name)(x))
+        q, k = rotate(self.q_layernorm(q), angles), rotate(self.k_layernorm(k), angles)
+        return self.o_proj(self.cache(q, k, v, step, self.scale, self.window).flatten(2))

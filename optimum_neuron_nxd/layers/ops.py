@@ -1,0 +1,84 @@
+"""The few primitives that a back end may replace while it traces a model.
+
+Each body here is the plain form: what the primitive means, and what is traced when nothing replaces it.
+`cache.attend` and `sampler.sample` are replaceable too, and live beside what they serve.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+
+from optimum_neuron_nxd.errors import GraphError
+
+Args = ParamSpec("Args")
+Result = TypeVar("Result")
+Replacements = Mapping[Callable[..., Any], Callable[..., Any]]
+
+# Finite, because exp() gives NaN near the lowest bf16 value on a Neuron core.
+MASKED = -1e9
+
+_replacements: ContextVar[Replacements] = ContextVar("replacements")
+
+
+def replaceable(plain: Callable[Args, Result]) -> Callable[Args, Result]:
+    @functools.wraps(plain)
+    def primitive(*args: Args.args, **kwargs: Args.kwargs) -> Result:
+        return _replacements.get({}).get(primitive, plain)(*args, **kwargs)
+
+    return primitive
+
+
+@contextlib.contextmanager
+def replaced(replacements: Replacements) -> Iterator[None]:
+    token = _replacements.set(replacements)
+    try:
+        yield
+    finally:
+        _replacements.reset(token)
+
+
+def constant(value: float, like: Tensor) -> Tensor:
+    """A scalar of `like`'s type. Comparing or selecting with a Python float brings f64 into a torch-xla graph."""
+    return torch.full((), value, dtype=like.dtype, device=like.device)
+
+
+def counting(count: int, like: Tensor) -> Tensor:
+    """0, 1, ... count - 1, as int32."""
+    return torch.arange(count, dtype=torch.int32, device=like.device)
+
+
+@replaceable
+def all_reduce(x: Tensor) -> Tensor:
+    """The sum of every rank's `x`."""
+    raise GraphError("all_reduce needs a back end.")
+
+
+@replaceable
+def all_gather(x: Tensor) -> Tensor:
+    """Every rank's `x`, joined along the last dimension."""
+    raise GraphError("all_gather needs a back end.")
+
+
+@replaceable
+def linear(x: Tensor, weight: Tensor) -> Tensor:
+    """x: [..., in], weight: [out, in]. The result has the type of `x`."""
+    return x @ weight.to(x.dtype).t()
+
+
+@replaceable
+def embedding(ids: Tensor, table: Tensor, dtype: torch.dtype) -> Tensor:
+    """ids: [...], table: [rows, width]."""
+    return table.index_select(0, ids.flatten()).to(dtype).view(*ids.shape, -1)
+
+
+@replaceable
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """x: [..., width], weight: [width]."""
+    wide = x.float()
+    scale = torch.rsqrt((wide * wide).mean(-1, keepdim=True) + constant(eps, wide))
+    return (wide * scale * weight.float()).to(x.dtype)

@@ -1,0 +1,90 @@
+"""Which rank holds which part of a tensor."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+@dataclass(frozen=True)
+class Split:
+    """A dimension of `size`, cut into blocks. `blocks[rank]` lists a rank's blocks, with `None` for one of zeros."""
+
+    size: int
+    block: int
+    blocks: tuple[tuple[int | None, ...], ...]
+
+    @classmethod
+    def even(cls, size: int, ranks: int) -> "Split":
+        """One block for each rank. Zeros fill what is left at the end."""
+        block = ceil_div(size, ranks)
+        return cls(size, block, tuple((rank if rank * block < size else None,) for rank in range(ranks)))
+
+    @property
+    def local(self) -> int:
+        """The size on one rank."""
+        return self.block * len(self.blocks[0])
+
+    def copy(self, whole: Tensor, dim: int, rank: int, into: Tensor) -> None:
+        """Copy a rank's blocks of `whole` into `into`, which holds zeros."""
+        for place, block in enumerate(self.blocks[rank]):
+            if block is not None:
+                start = block * self.block
+                length = min(self.block, self.size - start)
+                into.narrow(dim, place * self.block, length).copy_(whole.narrow(dim, start, length))
+
+
+def split_heads(heads: int, kv_heads: int, head_dim: int, ranks: int) -> tuple[Split, Split]:
+    """The splits of the query heads and of the key-value heads.
+
+    A rank holds ceil(kv_heads / ranks) KV heads, which is the fewest possible, and the query heads that read them.
+    A KV head is copied only to ranks that would otherwise sit idle, and the copies share out its query heads.
+    """
+    group = heads // kv_heads
+    queries = ceil_div(group, max(1, ranks // kv_heads))  # per copy of a KV head
+    copies = [(kv, first) for kv in range(kv_heads) for first in range(0, group, queries)]
+    per_rank = ceil_div(len(copies), ranks)
+
+    query_blocks, kv_blocks = [], []
+    for rank in range(ranks):
+        mine = copies[rank * per_rank : (rank + 1) * per_rank]
+        padding = [None] * (per_rank - len(mine))
+        held = [kv * group + at if at < group else None for kv, first in mine for at in range(first, first + queries)]
+        query_blocks.append((*held, *padding * queries))
+        kv_blocks.append((*(kv for kv, _ in mine), *padding))
+    return (
+        Split(heads * head_dim, head_dim, tuple(query_blocks)),
+        Split(kv_heads * head_dim, head_dim, tuple(kv_blocks)),
+    )
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A checkpoint tensor that a parameter is cut from. With no split, every rank holds all of it."""
+
+    name: str
+    shape: tuple[int, ...]
+    split: Split | None = None
+    dim: int = 0
+
+
+class Sharded(nn.Module):
+    """A module that says where its parameters come from. Any other parameter is loaded whole, by its own name."""
+
+    computed_names: tuple[str, ...] = ()  # the parameters that no checkpoint holds
+
+    def pieces(self, path: str) -> dict[str, list[Piece]]:
+        """For each parameter, the pieces that are joined to make it. `path` is this module's name in the model."""
+        return {}
+
+    def computed(self, ranks: int) -> dict[str, Tensor]:
+        """The values of `computed_names`, each as [ranks, ...]."""
+        return {}
+
+
+def weight(*shape: int, dtype: torch.dtype) -> nn.Parameter:
+    return nn.Parameter(torch.empty(shape, dtype=dtype), requires_grad=False)

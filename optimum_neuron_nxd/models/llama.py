@@ -1,0 +1,78 @@
+"""Llama: the base of every decoder family."""
+
+from collections.abc import MutableMapping
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+
+from optimum_neuron_nxd.checkpoint.model_config import ModelConfig, normalise
+from optimum_neuron_nxd.config import NxDNeuronConfig
+from optimum_neuron_nxd.errors import CheckpointError
+from optimum_neuron_nxd.layers.attention import Attention
+from optimum_neuron_nxd.layers.cache import Step
+from optimum_neuron_nxd.layers.decoder import Decoder
+from optimum_neuron_nxd.layers.mlp import GatedMLP
+from optimum_neuron_nxd.layers.norm import RMSNorm
+from optimum_neuron_nxd.report import logger
+
+StateDict = MutableMapping[str, Tensor]
+
+
+class LlamaLayer(nn.Module):
+    def __init__(self, config: ModelConfig, neuron_config: NxDNeuronConfig, attention: nn.Module) -> None:
+        super().__init__()
+        self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps, neuron_config.torch_dtype)
+        self.self_attn = attention
+        self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps, neuron_config.torch_dtype)
+        self.mlp = GatedMLP(config, neuron_config)
+
+    def forward(self, hidden: Tensor, angles: Tensor, step: Step) -> Tensor:
+        """hidden: [batch, tokens, width]."""
+        hidden = hidden + self.self_attn(self.input_layernorm(hidden), angles, step)
+        return hidden + self.mlp(self.post_attention_layernorm(hidden))
+
+
+class NxDLlamaModel(Decoder):
+    attention_cls: ClassVar[type[Attention]] = Attention
+    layer_cls: ClassVar[type[LlamaLayer]] = LlamaLayer
+
+    def __init__(self, config: ModelConfig, neuron_config: NxDNeuronConfig) -> None:
+        layers = (
+            self.layer_cls(config, neuron_config, self.attention_cls(config, neuron_config, layer))
+            for layer in range(config.num_hidden_layers)
+        )
+        super().__init__(config, neuron_config, layers)
+
+
+class LlamaNxDModelForCausalLM:
+    """A model family: its modules, and how its checkpoints spell their configuration and weights."""
+
+    _model_cls: ClassVar[type[NxDLlamaModel]] = NxDLlamaModel
+    # What the family's transformers class assumes for a key that config.json lacks.
+    _config_defaults: ClassVar[dict[str, Any]] = {}
+    # What that class does whatever config.json says.
+    _config_fixed: ClassVar[dict[str, Any]] = {"sliding_window": None}
+    _partial_rotary: ClassVar[bool] = False
+
+    @classmethod
+    def _read_config(cls, raw: dict[str, Any]) -> ModelConfig:
+        for key, value in cls._config_fixed.items():
+            if raw.get(key) not in (None, value):
+                logger.warning(f"config.json sets {key}, which {raw['model_type']} models ignore, as in transformers.")
+        config = normalise(raw, cls._config_defaults, cls._config_fixed)
+        if config.rope.dim != config.head_dim and not cls._partial_rotary:
+            raise CheckpointError(
+                f"config.json sets partial_rotary_factor, which {config.model_type} models do not have. "
+                "Remove it, or correct model_type."
+            )
+        return config
+
+    @staticmethod
+    def convert_hf_to_neuron_state_dict(
+        state_dict: StateDict, config: ModelConfig, neuron_config: NxDNeuronConfig
+    ) -> StateDict:
+        """Give the checkpoint's tensors Llama's names. The `model.` prefix is already gone.
+
+        Sharding, padding, tying and fusing all come afterwards, and are no concern of a converter.
+        """
+        return state_dict

@@ -1,0 +1,42 @@
+"""Phi-3, Phi-3.5 and Phi-4: Llama, stored with its projections fused."""
+
+from typing import Any, ClassVar
+
+from optimum_neuron_nxd.checkpoint.model_config import ModelConfig
+from optimum_neuron_nxd.config import NxDNeuronConfig
+from optimum_neuron_nxd.models.llama import LlamaNxDModelForCausalLM, StateDict
+from optimum_neuron_nxd.models.mistral import MistralNxDModelForCausalLM
+from optimum_neuron_nxd.models.weights import unfuse
+
+
+class Phi3NxDModelForCausalLM(LlamaNxDModelForCausalLM):
+    _config_defaults: ClassVar[dict[str, Any]] = {
+        "max_position_embeddings": 4096,
+        "original_max_position_embeddings": 4096,
+        "rms_norm_eps": 1e-5,
+    }
+    _config_fixed = MistralNxDModelForCausalLM._config_fixed
+    _partial_rotary = True
+
+    @classmethod
+    def _read_config(cls, raw: dict[str, Any]) -> ModelConfig:
+        for key in ("rope_scaling", "rope_parameters"):
+            rope = raw.get(key)
+            # The first Phi-3 checkpoints used these two names for LongRoPE.
+            if isinstance(rope, dict) and rope.get("rope_type", rope.get("type")) in ("su", "yarn"):
+                raw = raw | {key: rope | {"rope_type": "longrope"}}
+        return super()._read_config(raw)
+
+    @staticmethod
+    def convert_hf_to_neuron_state_dict(
+        state_dict: StateDict, config: ModelConfig, neuron_config: NxDNeuronConfig
+    ) -> StateDict:
+        q, kv = config.num_attention_heads * config.head_dim, config.num_key_value_heads * config.head_dim
+        inner = config.intermediate_size
+        for layer in range(config.num_hidden_layers):
+            attention, mlp = f"layers.{layer}.self_attn", f"layers.{layer}.mlp"
+            rows = {f"{attention}.{name}_proj.weight": size for name, size in (("q", q), ("k", kv), ("v", kv))}
+            unfuse(state_dict, f"{attention}.qkv_proj.weight", rows, config.hidden_size)
+            rows = {f"{mlp}.{name}_proj.weight": inner for name in ("gate", "up")}
+            unfuse(state_dict, f"{mlp}.gate_up_proj.weight", rows, config.hidden_size)
+        return state_dict

@@ -1,0 +1,38 @@
+"""Qwen3: Llama with an RMS norm on each head's query and key."""
+
+from typing import Any, ClassVar
+
+from optimum_neuron_nxd.checkpoint.model_config import ModelConfig
+from optimum_neuron_nxd.config import NxDNeuronConfig
+from optimum_neuron_nxd.layers.attention import Attention
+from optimum_neuron_nxd.layers.norm import RMSNorm
+from optimum_neuron_nxd.models.llama import LlamaNxDModelForCausalLM, NxDLlamaModel, StateDict
+from optimum_neuron_nxd.models.qwen2 import QWEN_DEFAULTS
+
+
+class Qwen3Attention(Attention):
+    def __init__(self, config: ModelConfig, neuron_config: NxDNeuronConfig, layer: int) -> None:
+        super().__init__(config, neuron_config, layer)
+        self.q_layernorm, self.k_layernorm = (
+            RMSNorm(config.head_dim, config.rms_norm_eps, neuron_config.torch_dtype) for _ in "qk"
+        )
+
+
+class NxDQwen3Model(NxDLlamaModel):
+    attention_cls = Qwen3Attention
+
+
+class Qwen3NxDModelForCausalLM(LlamaNxDModelForCausalLM):
+    _model_cls = NxDQwen3Model
+    _config_defaults = QWEN_DEFAULTS | {"head_dim": 128}
+    _config_fixed: ClassVar[dict[str, Any]] = {"mlp_bias": False}
+
+    @staticmethod
+    def convert_hf_to_neuron_state_dict(
+        state_dict: StateDict, config: ModelConfig, neuron_config: NxDNeuronConfig
+    ) -> StateDict:
+        for layer in range(config.num_hidden_layers):
+            for side in "qk":
+                stem = f"layers.{layer}.self_attn.{side}"
+                state_dict[f"{stem}_layernorm.weight"] = state_dict.pop(f"{stem}_norm.weight")
+        return state_dict

@@ -1,0 +1,51 @@
+"""Which family serves which `model_type`."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from optimum_neuron_nxd.checkpoint.model_config import ModelConfig, refuse_quantized
+from optimum_neuron_nxd.errors import CheckpointError, InputError
+from optimum_neuron_nxd.models.llama import LlamaNxDModelForCausalLM
+from optimum_neuron_nxd.models.mistral import MistralNxDModelForCausalLM
+from optimum_neuron_nxd.models.phi3 import Phi3NxDModelForCausalLM
+from optimum_neuron_nxd.models.qwen2 import Qwen2NxDModelForCausalLM
+from optimum_neuron_nxd.models.qwen3 import Qwen3NxDModelForCausalLM
+
+Family = type[LlamaNxDModelForCausalLM]
+SomeFamily = TypeVar("SomeFamily", bound=Family)
+
+_families: dict[str, Family] = {
+    "llama": LlamaNxDModelForCausalLM,
+    "ministral": MistralNxDModelForCausalLM,  # transformers' name for a Mistral with windows in some layers only
+    "mistral": MistralNxDModelForCausalLM,
+    "phi3": Phi3NxDModelForCausalLM,
+    "qwen2": Qwen2NxDModelForCausalLM,
+    "qwen3": Qwen3NxDModelForCausalLM,
+}
+
+
+def register_model(model_type: str) -> Callable[[SomeFamily], SomeFamily]:
+    """A class decorator: use this family for checkpoints whose config.json has `model_type`."""
+    if not isinstance(model_type, str):
+        raise InputError('register_model takes the model type: write @register_model("my_type") above the class.')
+
+    def register(family: SomeFamily) -> SomeFamily:
+        if not (isinstance(family, type) and issubclass(family, LlamaNxDModelForCausalLM)):
+            raise InputError(f"The family for {model_type!r} must be a subclass of LlamaNxDModelForCausalLM.")
+        _families[model_type] = family
+        return family
+
+    return register
+
+
+def identify(raw: dict[str, Any]) -> tuple[Family, ModelConfig]:
+    """The family and the architecture that the content of a config.json describes."""
+    refuse_quantized(raw)
+    model_type = raw.get("model_type")
+    if not isinstance(model_type, str) or model_type not in _families:
+        raise CheckpointError(
+            f"The model type {model_type!r} is not supported. These are: {', '.join(sorted(_families))}. "
+            "Others can be added with register_model."
+        )
+    family = _families[model_type]
+    return family, family._read_config(raw)

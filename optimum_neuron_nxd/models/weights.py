@@ -1,0 +1,119 @@
+"""From a checkpoint's tensors to each rank's parameters, one parameter at a time."""
+
+from collections.abc import Callable, Iterator, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from optimum_neuron_nxd.checkpoint import tensors
+from optimum_neuron_nxd.config import DTYPE_NAMES
+from optimum_neuron_nxd.errors import CheckpointError
+from optimum_neuron_nxd.layers.decoder import Decoder
+from optimum_neuron_nxd.layers.sharding import Piece, Sharded
+from optimum_neuron_nxd.models.llama import StateDict
+
+# Old checkpoints hold rotary frequencies, and converters written for optimum-neuron add ranks.
+_HARMLESS = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached", "rank_util.rank")
+_TABLE, _HEAD = "embed_tokens.weight", "lm_head.weight"
+
+
+def unfuse(state_dict: StateDict, name: str, rows: Mapping[str, int], *row_shape: int) -> None:
+    """Replace the tensor `name` by views of its rows, under the names and in the order of `rows`."""
+    fused, expected = state_dict.pop(name), (sum(rows.values()), *row_shape)
+    if fused.shape != expected:
+        raise _misshapen(name, fused.shape, expected)
+    state_dict.update(zip(rows, fused.split(list(rows.values())), strict=True))
+
+
+def converted(
+    model: Decoder, stored: Mapping[str, tensors.Stored], convert: Callable[[StateDict], StateDict]
+) -> StateDict:
+    """Run a family's converter, and check that the result is exactly what `model` needs. Reads no weights itself."""
+    state: StateDict = tensors.StateDict({name.removeprefix("model."): item for name, item in stored.items()})
+    try:
+        result = convert(state)
+    except KeyError as error:
+        raise _missing([str(error.args[0])]) from error
+    state = state if result is None else result
+    if model.tied:
+        _keep_one_table(state)
+
+    needed: dict[str, Piece] = {}
+    for name, pieces in _pieces(model).items():
+        if len(pieces) > 1 and name in state:  # the converter has joined them, whole rather than rank by rank
+            unfuse(state, name, {piece.name: piece.shape[0] for piece in pieces}, *pieces[0].shape[1:])
+        needed |= {piece.name: piece for piece in pieces}
+    if missing := [name for name in needed if name not in state]:
+        raise _missing(missing)
+    for name, piece in needed.items():
+        shape, dtype = tensors.describe(state, name)
+        if shape != piece.shape:
+            raise _misshapen(name, shape, piece.shape)
+        if dtype not in DTYPE_NAMES and dtype != torch.float64:
+            raise CheckpointError(f"The tensor {name} is {dtype}: quantized checkpoints are not supported.")
+    if extra := [name for name in state if name not in needed and not name.endswith(_HARMLESS)]:
+        raise CheckpointError(
+            f"The checkpoint has tensors that this model does not use: {_some(extra)}. Does config.json belong to it?"
+        )
+    return state
+
+
+def sharded(model: Decoder, state: StateDict) -> Iterator[tuple[str, Tensor]]:
+    """Each parameter as [ranks, ...]. This empties `state` as it goes, to give the memory back."""
+    sources = _pieces(model)
+    last_use = {piece.name: name for name, pieces in sources.items() for piece in pieces}
+    for path, module in model.named_modules():
+        if isinstance(module, Sharded):
+            yield from ((f"{path}.{name}", value) for name, value in module.computed(model.ranks).items())
+    for name, pieces in sources.items():
+        parameter = model.get_parameter(name)
+        result = torch.zeros(model.ranks, *parameter.shape, dtype=parameter.dtype)
+        start = 0
+        for piece in pieces:
+            whole = state.pop(piece.name) if last_use[piece.name] == name else state[piece.name]
+            if piece.split is None:
+                result.copy_(whole)
+                continue
+            for rank in range(model.ranks):
+                piece.split.copy(whole, piece.dim, rank, result[rank].narrow(piece.dim, start, piece.split.local))
+            start += piece.split.local
+        yield name, result
+
+
+def _pieces(model: nn.Module) -> dict[str, list[Piece]]:
+    """The sources of each parameter that is read from the checkpoint."""
+    sources = {}
+    for name, parameter in model.named_parameters():
+        path, _, kind = name.rpartition(".")
+        module = model.get_submodule(path)
+        whole = [Piece(name, tuple(parameter.shape))]
+        if not isinstance(module, Sharded):
+            sources[name] = whole
+        elif kind not in module.computed_names:
+            sources[name] = module.pieces(path).get(kind, whole)
+    return sources
+
+
+def _keep_one_table(state: StateDict) -> None:
+    if _HEAD not in state:
+        return
+    head = state.pop(_HEAD)
+    if _TABLE not in state:
+        state[_TABLE] = head
+    elif not torch.equal(head, state[_TABLE]):
+        raise CheckpointError(
+            f"config.json ties {_HEAD} to {_TABLE}, but the checkpoint holds different values for them. "
+            "Set tie_word_embeddings to false."
+        )
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
+def _missing(names: list[str]) -> CheckpointError:
+    return CheckpointError(f"The checkpoint lacks {_some(names)}. Is it complete, and does config.json belong to it?")
+
+
+def _misshapen(name: str, found: tuple[int, ...], expected: tuple[int, ...]) -> CheckpointError:
+    return CheckpointError(f"The tensor {name} has the shape {list(found)}, but config.json implies {list(expected)}.")

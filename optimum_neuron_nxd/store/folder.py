@@ -1,0 +1,136 @@
+"""The export folder: writing one, and reading its settings."""
+
+import dataclasses
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+
+from optimum_neuron_nxd import __version__
+from optimum_neuron_nxd.checkpoint.checkpoint import Checkpoint
+from optimum_neuron_nxd.checkpoint.source import COMPANION_FILES, matching
+from optimum_neuron_nxd.checkpoint.tensors import Stored, index_name
+from optimum_neuron_nxd.config import NxDNeuronConfig
+from optimum_neuron_nxd.errors import CheckpointError, InputError
+from optimum_neuron_nxd.files import read_json, write_json
+from optimum_neuron_nxd.report import logger, progress
+from optimum_neuron_nxd.store.atomic import locked, replacing
+
+FORMAT_VERSION = 1
+NEURON_CONFIG = "neuron_config.json"
+COMPILED = "compiled"
+_WEIGHTS = "model.safetensors"
+# A shard is held in memory while it is written, so this bounds what an export needs.
+_SHARD_BYTES = 256 * 2**20
+
+
+def read_neuron_config(folder: Path) -> NxDNeuronConfig:
+    path = folder / NEURON_CONFIG
+    content = read_json(path)
+    version = content.get("format_version")
+    if version != FORMAT_VERSION:
+        raise CheckpointError(
+            f"{path} has format_version {version!r}, and this release reads {FORMAT_VERSION}. "
+            "Upgrade optimum-neuron-nxd, or export the model again."
+        )
+    known = {item.name for item in dataclasses.fields(NxDNeuronConfig)}
+    if unknown := sorted(content.keys() - known - {"format_version", "exported_with"}):
+        logger.warning(f"{path} has settings that this release does not know, and ignores: {', '.join(unknown)}.")
+    if missing := [
+        name for name in ("batch_size", "sequence_length", "tp_degree", "torch_dtype") if name not in content
+    ]:
+        raise CheckpointError(f"{path} lacks {', '.join(missing)}. Export the model again.")
+    try:
+        return NxDNeuronConfig(**{name: value for name, value in content.items() if name in known})
+    except InputError as error:
+        raise CheckpointError(f"{path}: {error}") from None
+
+
+def check_target(directory: str | os.PathLike[str]) -> Path:
+    """The real path of `directory`, if an export may be written there."""
+    target = Path(directory).expanduser().resolve()
+    if target.exists() and not target.is_dir():
+        raise InputError(f"{directory} is a file. Give a folder for the export.")
+    if target.is_dir() and any(target.iterdir()) and not _is_export(target):
+        raise InputError(f"{directory} is not empty and is not an export, so it is left alone. Give a new folder.")
+    if target.is_mount() or target == Path.cwd():
+        raise InputError(f"An export takes its folder's place, which {directory} does not allow. Give a folder in it.")
+    return target
+
+
+def write(target: Path, checkpoint: Checkpoint, neuron_config: NxDNeuronConfig, graphs: Path) -> None:
+    with locked(target), replacing(check_target(target)) as folder:
+        for name, content in checkpoint.companions.items():
+            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).write_bytes(content)
+        stamp = {"format_version": FORMAT_VERSION, "exported_with": __version__}
+        write_json(folder / NEURON_CONFIG, stamp | neuron_config.to_dict())
+        _write_weights(folder, checkpoint.tensors, neuron_config.torch_dtype)
+        shutil.copytree(graphs, folder / COMPILED / graphs.name, copy_function=shutil.copyfile)
+        if target.is_dir():
+            _keep_additions(target, folder, checkpoint.has_tokenizer)
+
+
+def _is_export(folder: Path) -> bool:
+    try:
+        return "format_version" in read_json(folder / NEURON_CONFIG)
+    except CheckpointError:
+        return False
+
+
+def _keep_additions(old: Path, new: Path, new_tokenizer: bool) -> None:
+    """Carry over what the user has put in the export that is being replaced: a README, a .git folder, a tokenizer."""
+    superseded = ["generation_config.json", "model-*-of-*.safetensors", _WEIGHTS, index_name(_WEIGHTS)]
+    if new_tokenizer:
+        superseded += COMPANION_FILES
+    ours = {path.relative_to(old).parts[0] for path in matching(old, superseded)}
+    for path in old.iterdir():
+        if path.name in ours or (new / path.name).exists():
+            continue
+        if path.is_dir() and not path.is_symlink():
+            shutil.copytree(path, new / path.name, symlinks=True)
+        else:
+            shutil.copy2(path, new / path.name, follow_symlinks=False)
+
+
+def _write_weights(folder: Path, tensors: Mapping[str, Stored], dtype: torch.dtype) -> None:
+    shards = list(_shards(tensors, dtype))
+    homes: dict[str, str] = {}
+    for number, names in enumerate(progress(shards, "Writing weights"), 1):
+        file = _WEIGHTS if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
+        try:
+            save_file(
+                {name: _cast(name, tensors[name].load(), dtype) for name in names}, folder / file, {"format": "pt"}
+            )
+        except SafetensorError as error:
+            raise OSError(f"Cannot write the weights to {folder.parent}: {error}") from error
+        shutil.copymode(folder / NEURON_CONFIG, folder / file)  # safetensors writes files for their owner alone
+        homes |= dict.fromkeys(names, file)
+    if len(shards) > 1:
+        size = sum((folder / file).stat().st_size for file in set(homes.values()))
+        write_json(folder / index_name(_WEIGHTS), {"metadata": {"total_size": size}, "weight_map": homes})
+
+
+def _shards(tensors: Mapping[str, Stored], dtype: torch.dtype) -> Iterator[list[str]]:
+    names: list[str] = []
+    filled = 0
+    for name, stored in tensors.items():
+        size = torch.Size(stored.shape).numel() * dtype.itemsize
+        if names and filled + size > _SHARD_BYTES:
+            yield names
+            names, filled = [], 0
+        names.append(name)
+        filled += size
+    yield names
+
+
+def _cast(name: str, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    if tensor.is_floating_point() and tensor.dtype != dtype:
+        tensor = tensor.to(dtype)
+        if dtype == torch.float16 and tensor.isinf().any():
+            raise CheckpointError(f"The tensor {name} has values too large for fp16. Export in bf16 or fp32.")
+    return tensor.contiguous()
