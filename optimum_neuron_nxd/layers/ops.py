@@ -65,6 +65,14 @@ def all_gather(x: Tensor) -> Tensor:
 
 
 @replaceable
+def repeat(count: int, body: Callable[..., tuple[Tensor, ...]], *carried: Tensor) -> tuple[Tensor, ...]:
+    """Apply `body` to its own results `count` times. Unrolled, since a Neuron graph has no loops."""
+    for _ in range(count):
+        carried = body(*carried)
+    return carried
+
+
+@replaceable
 def linear(x: Tensor, weight: Tensor) -> Tensor:
     """x: [..., in], weight: [out, in]. The result has the type of `x`."""
     return x @ weight.to(x.dtype).t()

@@ -98,9 +98,10 @@ def _threshold(values: Tensor, weights: Tensor, target: Tensor, low: Tensor, ste
     The values lie between `low` and 0.
     """
     zero, half = ops.constant(0, low), ops.constant(0.5, low)
-    high = torch.ones_like(low)
-    for _ in range(steps):
+
+    def halve(low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
         middle = (low + high) * half
         enough = torch.where(values >= middle, weights, zero).sum(1, keepdim=True) > target
-        low, high = torch.where(enough, middle, low), torch.where(enough, high, middle)
-    return low
+        return torch.where(enough, middle, low), torch.where(enough, high, middle)
+
+    return ops.repeat(steps, halve, low, torch.ones_like(low))[0]

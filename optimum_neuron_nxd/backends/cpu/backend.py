@@ -59,7 +59,7 @@ class CpuRunner:
         given = {name: array for name, array in inputs.items() if name != "attended"}
         try:
             outputs, self._state = self._executables[graph](self._weights, self._state, given)
-            return [np.asarray(output) for output in outputs]
+            return [np.array(output) for output in outputs]
         except BaseException:  # Ctrl-C too: the old state was donated, and the new one is lost
             self._state = self._layout.zero_state()
             raise

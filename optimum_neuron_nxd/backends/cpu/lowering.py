@@ -40,7 +40,7 @@ def lower(layout: Layout, graph: Graph) -> Exported:
             capture.bind(buffer, layout.state_value(name, buffer, array))
         for name, array in inputs.items():
             capture.bind(examples[name], array)
-        replacements = {**primitives.collectives(capture)}
+        replacements = {**primitives.in_xla(capture)}
         if layout.kernels:
             replacements |= primitives.kernels(capture, layout.ranks)
         with capture, ops.replaced(replacements):

@@ -1,6 +1,6 @@
 """What the replaceable primitives become on the cpu back end: XLA's collectives, and calls to the kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -17,14 +17,25 @@ from optimum_neuron_nxd.layers import cache, ops, rotary, sampler
 AXIS = "ranks"
 
 
-def collectives(capture: Capture) -> ops.Replacements:
+def in_xla(capture: Capture) -> ops.Replacements:
     def all_reduce(x: Tensor) -> Tensor:
         return capture.new(lax.psum(capture.value(x), AXIS), x.dtype)
 
     def all_gather(x: Tensor) -> Tensor:
         return capture.new(lax.all_gather(capture.value(x), AXIS, axis=x.ndim - 1, tiled=True), x.dtype)
 
-    return {ops.all_reduce: all_reduce, ops.all_gather: all_gather}
+    def repeat(count: int, body: Callable[..., tuple[Tensor, ...]], *carried: Tensor) -> tuple[Tensor, ...]:
+        """A loop, because XLA takes seconds to compile the sampler's steps one by one."""
+
+        def tensors(values: Sequence[jax.Array]) -> tuple[Tensor, ...]:
+            return tuple(capture.new(value, like.dtype) for value, like in zip(values, carried, strict=True))
+
+        def step(_: int, values: list[jax.Array]) -> list[jax.Array]:
+            return list(map(capture.value, body(*tensors(values))))
+
+        return tensors(lax.fori_loop(0, count, step, list(map(capture.value, carried))))
+
+    return {ops.all_reduce: all_reduce, ops.all_gather: all_gather, ops.repeat: repeat}
 
 
 def kernels(capture: Capture, ranks: int) -> ops.Replacements:

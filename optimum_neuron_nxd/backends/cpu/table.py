@@ -34,7 +34,7 @@ def _slice(x: Array, dim: int = 0, start: int | None = None, end: int | None = N
 
 
 def _split(x: Array, size: int, dim: int = 0) -> Sequence[Array]:
-    return jnp.split(x, range(size, x.shape[dim], size), dim)
+    return jnp.split(x, np.arange(size, x.shape[dim], size), dim)
 
 
 def _expand(x: Array, shape: Sequence[int], implicit: bool = False) -> Array:

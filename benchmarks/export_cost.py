@@ -1,0 +1,49 @@
+"""How long a default export takes from an empty cache, and how its peak memory grows with the checkpoint."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+
+MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"]
+
+
+def export(model, work, *flags):
+    """Seconds, and peak resident bytes."""
+    command = [Path(sys.executable).with_name("optimum-nxd"), "export", "--backend", "cpu", "-m", model, *flags, work / "out"]
+    started = time.monotonic()
+    process = subprocess.Popen(command, env=os.environ | {"OPTIMUM_NXD_CACHE": str(work / "cache"), "TQDM_DISABLE": "1"})
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise SystemExit(f"The export of {model} failed.")
+    return time.monotonic() - started, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def main():
+    folders = [Path(snapshot_download(model, allow_patterns=["*.json", "*.safetensors", "*.txt"])) for model in MODELS]
+    sizes = [(folder / "model.safetensors").stat().st_size for folder in folders]
+    with tempfile.TemporaryDirectory() as name:
+        work = Path(name)
+        seconds, _ = export(folders[0], work)
+        peaks = {}
+        for dtype in ("bf16", "fp16"):  # the checkpoints' own type, and one that every tensor is cast to
+            for part in ("graphs", "executables"):
+                shutil.rmtree(work / "cache" / part)
+            flags = ("--disable-validation", "--auto_cast_type", dtype)
+            peaks[dtype] = [export(folder, work, *flags)[1] for folder in folders]
+
+    print(f"\nDefault export of {MODELS[0]}, building the kernels and validating: {seconds:.0f} s")
+    for dtype, (small, large) in peaks.items():
+        print(
+            f"To {dtype} without validation: peaks of {small / 1e6:.0f} and {large / 1e6:.0f} MB for checkpoints of "
+            f"{sizes[0] / 1e6:.0f} and {sizes[1] / 1e6:.0f} MB, so {(large - small) / (sizes[1] - sizes[0]):.2f} bytes per byte"
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,26 @@
+"""Running one primitive as the cpu back end compiles it."""
+
+import jax
+import torch
+
+from optimum_neuron_nxd.backends.cpu import devices, library, primitives
+from optimum_neuron_nxd.backends.cpu.capture import Capture
+from optimum_neuron_nxd.layers import ops
+
+
+def compiled(function):
+    """`function` of tensors, as a jitted function of arrays, with the kernels unless they are switched off."""
+    devices.mesh(1)
+    kernels = library.load()
+    if kernels:
+        kernels.optimum_nxd_set_cores(2)
+
+    @jax.jit
+    def traced(*arrays):
+        capture = Capture()
+        replacements = primitives.in_xla(capture) | (primitives.kernels(capture, 1) if kernels else {})
+        with capture, ops.replaced(replacements), torch.no_grad():
+            results = function(*(capture.new(array, getattr(torch, array.dtype.name)) for array in arrays))
+        return [capture.value(result) for result in (results if isinstance(results, tuple | list) else [results])]
+
+    return lambda *tensors: [torch.from_dlpack(array) for array in traced(*(tensor.numpy() for tensor in tensors))]

@@ -1,0 +1,68 @@
+import os
+
+import pytest
+
+from tests import tiny
+
+os.environ["TQDM_DISABLE"] = "1"
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """One cache for the whole run, so that the kernels are built once, and never the user's own."""
+    root = tmp_path_factory.getbasetemp()
+    shared = root.parent if "PYTEST_XDIST_WORKER" in os.environ else root
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OPTIMUM_NXD_CACHE", str(shared / "cache"))
+        yield shared / "cache"
+
+
+@pytest.fixture(params=["kernels", "plain"])
+def form(request, monkeypatch):
+    """Runs a test with the C++ kernels, and with the plain forms that Neuron gets."""
+    from optimum_neuron_nxd.backends.cpu import library
+
+    if request.param == "plain":
+        monkeypatch.setenv(library.SWITCH, "0")
+    assert (library.load() is not None) == (request.param == "kernels")
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    """A tiny Llama checkpoint. Tests that change it work on a copy."""
+    return tiny.checkpoint(tmp_path_factory.mktemp("llama"), "llama", tokenizer=True)
+
+
+@pytest.fixture(scope="session")
+def model(llama):
+    return tiny.export(llama, batch_size=3, tensor_parallel_size=2)
+
+
+@pytest.fixture(scope="session")
+def smol():
+    from optimum_neuron_nxd.checkpoint.checkpoint import Checkpoint
+    from optimum_neuron_nxd.checkpoint.source import Source
+
+    return Checkpoint.open(Source(tiny.SMOL)).source.fetch(["config.json"])
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """Points huggingface_hub, with an empty cache, at a Hub on the loopback address."""
+    from huggingface_hub import constants, hf_api
+
+    from tests.hub import Hub
+
+    server = Hub()
+    monkeypatch.setattr(constants, "ENDPOINT", server.url)
+    monkeypatch.setattr(
+        constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/resolve/{revision}/{filename}"
+    )
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub cache"))
+    monkeypatch.setattr(hf_api.api, "endpoint", server.url)
+    monkeypatch.delenv("HF_TOKEN", raising=False)
+    yield server
+    server.shutdown()
+    server.server_close()

@@ -1,0 +1,108 @@
+// The kernels against plain loops, on odd shapes, with no XLA: for sanitizers, and for other processors.
+#include <cstdio>
+#include <cstdlib>
+#include <random>
+
+#include "attention.h"
+#include "matmul.h"
+
+using namespace nxd;
+
+std::mt19937 chance(0);
+
+void expect(bool holds, const char* what) {
+  if (!holds) std::printf("wrong: %s\n", what), std::exit(1);
+}
+
+std::vector<float> noise(Index count) {
+  std::vector<float> values(count);
+  for (float& value : values) value = std::normal_distribution<float>()(chance);
+  return values;
+}
+
+template <typename Format>
+float rounded(float value) {
+  Format stored;
+  narrow(value, stored);
+  return widen(stored);
+}
+
+// Every finite value survives a round trip, and each midpoint goes to its even neighbour.
+template <typename Format>
+void check_rounding(std::uint16_t infinity) {
+  for (std::uint16_t bits = 0; bits + 1 < infinity; ++bits) {
+    const float low = widen(Format{bits}), high = widen(Format{std::uint16_t(bits + 1)});
+    expect(low < high && rounded<Format>(-low) == -low, "round trip");
+    expect(rounded<Format>(low + (high - low) / 2) == (bits % 2 ? high : low), "midpoint");
+  }
+}
+
+template <typename Format>
+void check_linear(Index rows, Index depth, Index columns) {
+  const auto x = noise(rows * depth), w = noise(columns * depth);
+  std::vector<Format> panels(ceil_div(columns, kPanel) * depth * kPanel);
+  for (Index c = 0; c < columns; ++c) {
+    for (Index k = 0; k < depth; ++k) narrow(w[c * depth + k], panels[(c / kPanel * depth + k) * kPanel + c % kPanel]);
+  }
+  std::vector<float> out(rows * columns), alone(columns);
+  linear(x.data(), panels.data(), out.data(), rows, depth, columns, 3);
+  for (Index r = 0; r < rows; ++r) {
+    linear(&x[r * depth], panels.data(), alone.data(), 1, depth, columns, 1);
+    for (Index c = 0; c < columns; ++c) {
+      double exact = 0;
+      for (Index k = 0; k < depth; ++k) exact += double(x[r * depth + k]) * rounded<Format>(w[c * depth + k]);
+      expect(std::fabs(out[r * columns + c] - exact) < 1e-4, "linear");
+      expect(out[r * columns + c] == alone[c], "a row's product depends on its neighbours");
+    }
+  }
+}
+
+// Feeds one sequence in chunks of `tokens`, the last of them padded, into slot 1 of 2.
+template <typename Format>
+void check_attention(Index length, Index tokens, Index group, Index dim, Index window) {
+  const Index kv_heads = 2, heads = kv_heads * group, places = length + 1, room = length + tokens;
+  const auto q = noise(room * heads * dim), k = noise(room * kv_heads * dim), v = noise(room * kv_heads * dim);
+  std::vector<Format> keys(2 * kv_heads * ceil_div(places, kPanel) * dim * kPanel);
+  std::vector<Format> values(2 * kv_heads * ceil_div(dim, kPanel) * places * kPanel);
+  std::vector<float> out(room * heads * dim);
+  for (Index start = 0; start < length; start += tokens) {
+    const Row row{1, int(start), int(std::min(tokens, length - start)), int(length)};
+    const Index at_q = start * heads * dim, at_kv = start * kv_heads * dim;
+    Attention<Format>{&q[at_q], &k[at_kv], &v[at_kv], keys.data(), values.data(), &row, &out[at_q],
+                      1,        tokens,    heads,     kv_heads,    dim,           places, window, 0.3f}.run(3);
+  }
+  for (Index query = 0; query < length * heads; ++query) {
+    const Index token = query / heads, kv = query % heads / group;
+    std::vector<double> mix(dim);
+    double total = 0;
+    for (Index place = std::max<Index>(0, token + 1 - window); place <= token; ++place) {
+      const Index at = (place * kv_heads + kv) * dim;
+      double score = 0;
+      for (Index d = 0; d < dim; ++d) score += q[query * dim + d] * rounded<Format>(k[at + d]);
+      total += std::exp(0.3 * score);
+      for (Index d = 0; d < dim; ++d) mix[d] += std::exp(0.3 * score) * rounded<Format>(v[at + d]);
+    }
+    for (Index d = 0; d < dim; ++d) expect(std::fabs(out[query * dim + d] - mix[d] / total) < 1e-5, "attention");
+  }
+}
+
+template <typename Format>
+void check_products() {
+  for (Index rows : {1, 2, 3, 4, 5, 6, 7, 13}) {
+    for (Index columns : {1, 16, 17, 33, 131}) check_linear<Format>(rows, 1 + chance() % 70, columns);
+  }
+  for (Index tokens : {1, 5, 16}) {
+    for (Index window : {1, 7, 100}) check_attention<Format>(37, tokens, 1 + chance() % 7, 1 + chance() % 40, window);
+  }
+}
+
+int main() {
+  check_rounding<BF16>(0x7f80);
+  check_rounding<F16>(0x7c00);
+  expect(widen(F16{0x3c00}) == 1 && rounded<F16>(65519) == 65504 && std::isinf(rounded<F16>(65520)), "fp16 range");
+  for (float x = 0; x > -80; x -= 0.0137f) expect(std::fabs(exp_negative(splat(x))[0] / std::exp(x) - 1) < 5e-7, "exp");
+  check_products<float>();
+  check_products<BF16>();
+  check_products<F16>();
+  std::puts("all right");
+}
