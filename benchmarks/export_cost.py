@@ -15,9 +15,20 @@ MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Ins
 
 def export(model, work, *flags):
     """Seconds, and peak resident bytes."""
-    command = [Path(sys.executable).with_name("optimum-nxd"), "export", "--backend", "cpu", "-m", model, *flags, work / "out"]
+    command = [
+        Path(sys.executable).with_name("optimum-nxd"),
+        "export",
+        "--backend",
+        "cpu",
+        "-m",
+        model,
+        *flags,
+        work / "out",
+    ]
     started = time.monotonic()
-    process = subprocess.Popen(command, env=os.environ | {"OPTIMUM_NXD_CACHE": str(work / "cache"), "TQDM_DISABLE": "1"})
+    process = subprocess.Popen(
+        command, env=os.environ | {"OPTIMUM_NXD_CACHE": str(work / "cache"), "TQDM_DISABLE": "1"}
+    )
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise SystemExit(f"The export of {model} failed.")

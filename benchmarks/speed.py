@@ -48,7 +48,9 @@ def main():
     args = parser.parse_args()
 
     ours = "optimum-neuron-nxd, bf16"
-    models = {ours: NeuronModelForCausalLM.from_pretrained(args.model, export=True, auto_cast_type="bf16", backend="cpu")}
+    models = {
+        ours: NeuronModelForCausalLM.from_pretrained(args.model, export=True, auto_cast_type="bf16", backend="cpu")
+    }
     for name, dtype in (("bf16", torch.bfloat16), ("fp32", torch.float32)):
         models[f"transformers, {name}"] = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype)
 

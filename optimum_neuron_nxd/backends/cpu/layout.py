@@ -1,6 +1,9 @@
 """How the cpu back end holds a model's weights and state in memory."""
 
-from collections.abc import Mapping
+import contextlib
+import math
+import mmap
+from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +23,8 @@ from optimum_neuron_nxd.layers.linear import Matrix
 from optimum_neuron_nxd.layers.sharding import ceil_div
 from optimum_neuron_nxd.models.weights import sharded
 from optimum_neuron_nxd.plan.program import Program
+
+_ALIGNMENT = 64  # XLA uses memory that is aligned so without copying it
 
 
 class Layout:
@@ -76,14 +81,15 @@ class Layout:
     def load_weights(self, stored: Mapping[str, Stored]) -> tuple[jax.Array, ...]:
         model = self.build()
         types = dict(zip(dict(model.named_parameters()), self.weights, strict=True))
-        arrays = {}
+        memory = dict(zip(types, _one_block(self.weights), strict=True))
         for name, tensor in sharded(model, self.program.convert(model, stored)):
             if name in self._packed:
                 if spare := -tensor.shape[1] % PANEL:
                     tensor = torch.nn.functional.pad(tensor, (0, 0, 0, spare))
                 tensor = tensor.unflatten(1, (-1, PANEL)).transpose(2, 3)
-            arrays[name] = self._put(tensor, types[name])
-        return tuple(arrays[name] for name in types)
+            torch.from_numpy(memory[name]).view(tensor.dtype).view(tensor.shape).copy_(tensor)
+        arrays = (memory[name].view(kind.dtype).reshape(kind.shape) for name, kind in types.items())
+        return tuple(jax.device_put(array, self.split) for array in arrays)
 
     def zero_state(self) -> tuple[jax.Array, ...]:
         # Copied, because XLA updates in place only the arrays whose memory it owns.
@@ -91,6 +97,12 @@ class Layout:
             jax.device_put(np.zeros(kind.shape, kind.dtype), self.split, may_alias=False) for kind in self.state
         )
 
-    def _put(self, tensor: Tensor, kind: jax.ShapeDtypeStruct) -> jax.Array:
-        raw = tensor.contiguous().flatten().view(torch.uint8).numpy()
-        return jax.device_put(raw.view(kind.dtype).reshape(kind.shape), self.split)
+
+def _one_block(kinds: Sequence[jax.ShapeDtypeStruct]) -> list[np.ndarray]:
+    """Empty arrays of bytes for `kinds`, in one mapping of huge pages where there are any: decoding reads all of it."""
+    sizes = [math.prod(kind.shape) * kind.dtype.itemsize for kind in kinds]
+    starts = np.cumsum([0, *(ceil_div(size, _ALIGNMENT) * _ALIGNMENT for size in sizes)])
+    block = mmap.mmap(-1, int(starts[-1]), flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):
+        block.madvise(mmap.MADV_HUGEPAGE)
+    return [np.frombuffer(block, np.uint8, size, start) for size, start in zip(sizes, starts, strict=False)]
