@@ -50,9 +50,10 @@ def main():
 
     print(f"\nDefault export of {MODELS[0]}, building the kernels and validating: {seconds:.0f} s")
     for dtype, (small, large) in peaks.items():
+        growth = (large - small) / (sizes[1] - sizes[0])
         print(
             f"To {dtype} without validation: peaks of {small / 1e6:.0f} and {large / 1e6:.0f} MB for checkpoints of "
-            f"{sizes[0] / 1e6:.0f} and {sizes[1] / 1e6:.0f} MB, so {(large - small) / (sizes[1] - sizes[0]):.2f} bytes per byte"
+            f"{sizes[0] / 1e6:.0f} and {sizes[1] / 1e6:.0f} MB, so {growth:.2f} bytes per byte"
         )
 
 
