@@ -24,6 +24,8 @@ class Chip:
 _V2 = Chip("trn1", 16 * GIB, 820 * GIB / 2, 190e12 / 2, 47.5e12 / 2, logical_nc=1, ranks=2)
 _V3 = Chip("trn2", 24 * GIB, 2.9e12 / 4, 667e12 / 4, 181e12 / 4, logical_nc=2, ranks=4)
 CHIPS = {"inf2": _V2, "trn1": _V2, "trn1n": _V2, "trn2": _V3}
+# Bytes per second to other chips, by what one rank gets. Families that share a core differ in this.
+LINKS = {"inf2": 192 * GIB / 2, "trn1": 384 * GIB / 2, "trn1n": 768 * GIB / 2, "trn2": 1024e9 / 4}
 
 
 @dataclass(frozen=True)
@@ -68,3 +70,9 @@ def instance_name(spelling: str) -> str:
 
 def chip_of(instance_type: str) -> Chip:
     return CHIPS[instance_name(instance_type).partition(".")[0]]
+
+
+def instances_of(instance_type: str | None) -> list[Instance]:
+    """The one size, the sizes of a family from the smallest up, or with None every size."""
+    name = None if instance_type is None else instance_name(instance_type)
+    return [instance for instance in INSTANCES.values() if name in (None, instance.name, instance.family)]

@@ -1,5 +1,6 @@
 """From the options that users give to an `NxDNeuronConfig`."""
 
+import dataclasses
 from collections import Counter
 from typing import Any
 
@@ -11,6 +12,9 @@ from optimum_neuron_nxd.checkpoint.tensors import open_tensors
 from optimum_neuron_nxd.config import DTYPE_NAMES, NxDNeuronConfig, parse_dtype
 from optimum_neuron_nxd.errors import InputError
 from optimum_neuron_nxd.models.registry import identify
+from optimum_neuron_nxd.plan.buckets import with_buckets
+from optimum_neuron_nxd.plan.fit import default_tp
+from optimum_neuron_nxd.plan.program import Program
 from optimum_neuron_nxd.report import logger
 
 DEFAULT_SEQUENCE_LENGTH = 4096
@@ -50,11 +54,14 @@ def fields_of(options: dict[str, Any]) -> dict[str, Any]:
 
 def neuron_config_for(source: Source, raw_config: dict[str, Any] | None, options: dict[str, Any]) -> NxDNeuronConfig:
     fields = fields_of(options)
-    _, config = identify(read_config(source) if raw_config is None else raw_config)
+    family, config = identify(read_config(source) if raw_config is None else raw_config)
     length = fields.setdefault("sequence_length", min(config.max_position_embeddings, DEFAULT_SEQUENCE_LENGTH))
     if "torch_dtype" not in fields:
         fields["torch_dtype"] = config.stored_dtype or _commonest_dtype(source)
     neuron_config = NxDNeuronConfig(checkpoint_id=source.name, checkpoint_revision=source.commit, **fields)
+    if neuron_config.target and "tp_degree" not in fields:
+        degree = default_tp(Program(family, config, with_buckets(neuron_config)), neuron_config.target)
+        neuron_config = dataclasses.replace(neuron_config, tp_degree=degree)
     trained = max(
         config.max_position_embeddings, int(config.rope.original_length * config.rope.options.get("factor", 1))
     )
