@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
+SDK_VENV ?= .venv-sdk
 BIN = $(VENV)/bin
 MODEL = HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: install demo test lint bench
+.PHONY: install demo test test-sdk lint bench
 
 install: $(VENV)/.installed
 
@@ -25,6 +26,15 @@ lint: install
 
 test: lint
 	$(BIN)/pytest --numprocesses 2
+
+# A Neuron host's public packages: torch 2.9, torch-xla and transformers 4. Linux on x86_64 only.
+$(SDK_VENV)/.installed: pyproject.toml constraints/sdk.txt
+	$(PYTHON) -m venv $(SDK_VENV)
+	$(SDK_VENV)/bin/pip install --quiet --constraint constraints/sdk.txt --editable '.[test,rehearsal]'
+	touch $@
+
+test-sdk: $(SDK_VENV)/.installed
+	$(SDK_VENV)/bin/pytest --numprocesses 2
 
 bench: install
 	$(BIN)/python benchmarks/speed.py

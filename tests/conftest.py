@@ -4,6 +4,8 @@ import pytest
 
 from tests import tiny
 
+pytest_plugins = ["tests.neuron"]
+
 os.environ["TQDM_DISABLE"] = "1"
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 

@@ -1,5 +1,9 @@
 """Choosing a back end."""
 
+import os
+
+from optimum_neuron_nxd import hardware
+from optimum_neuron_nxd.backends.neuron import host, sdk
 from optimum_neuron_nxd.backends.protocol import Backend
 from optimum_neuron_nxd.errors import BackendError, InputError
 from optimum_neuron_nxd.report import logger
@@ -7,14 +11,64 @@ from optimum_neuron_nxd.report import logger
 NAMES = ("auto", "cpu", "neuron")
 
 
-def choose(name: str, target: str | None = None) -> Backend:
-    """`target` is an instance type that the user has just asked to compile for."""
+def for_export(name: str, target: str | None = None, workdir: str | os.PathLike[str] | None = None) -> Backend:
+    """The back end that compiles, for the instance type `target` if the user gave one."""
+    absence = None if _checked(name) == "cpu" else sdk.absence()
+    if name == "auto" and absence and not target and not host.has_device():
+        logger.warning(f"Using the cpu back end, because {absence}.")
+        name = "cpu"
+    if name == "cpu":
+        if workdir is not None:
+            logger.warning("compiler_workdir has no effect on the cpu back end.")
+        return _cpu()
+    if absence:
+        raise BackendError(
+            f"Cannot compile for {target or 'Neuron'}: {absence}. {sdk.INSTALL}, or add --backend cpu to rehearse "
+            "the same graphs."
+        )
+    if target is None:
+        here = host.detect()
+        target = here.instance_type if here else os.environ.get("NEURON_PLATFORM_TARGET_OVERRIDE")
+    if target is None:
+        raise InputError("This host has no Neuron device, so say what to compile for, as in --instance_type inf2.")
+
+    from optimum_neuron_nxd.backends.neuron.backend import NeuronBackend
+
+    return NeuronBackend(hardware.instance_name(target), workdir)
+
+
+def for_loading(name: str) -> Backend:
+    """The back end that runs here. With a Neuron device, `auto` never falls back to the CPU."""
+    if _checked(name) == "cpu":
+        return _cpu()
+    if host.has_device():
+        return for_export("neuron")
+    if name == "neuron":
+        raise BackendError("This host has no Neuron device (/dev/neuron0). Use --backend cpu to run on its CPU.")
+    logger.warning("Using the cpu back end, because this host has no Neuron device.")
+    return _cpu()
+
+
+def for_running(compiler: Backend) -> Backend:
+    """The back end that runs here what `compiler` has just exported: itself, if it can."""
+    if compiler.target is None:
+        return compiler
+    here = host.detect()
+    if here and hardware.chip_of(here.instance_type) == hardware.chip_of(compiler.target):
+        return compiler
+    logger.warning(
+        f"Compiled for {compiler.target}, which this host does not have, so the model runs on the cpu back end."
+    )
+    return _cpu()
+
+
+def _checked(name: str) -> str:
     if name not in NAMES:
         raise InputError(f"Unknown back end {name!r}. Choose from {', '.join(NAMES)}.")
-    if name == "neuron" or (name == "auto" and target):
-        raise BackendError("Compiling for Neuron is not available. Add --backend cpu to rehearse this plan.")
-    if name == "auto":
-        logger.warning("No Neuron SDK here: using the cpu back end.")
+    return name
+
+
+def _cpu() -> Backend:
     from optimum_neuron_nxd.backends.cpu.backend import CpuBackend
 
     return CpuBackend()

@@ -23,6 +23,7 @@ class Runner(Protocol):
 
 class Backend(Protocol):
     name: str
+    target: str | None  # the instance type that it compiles for, if it needs a device
 
     def fingerprint(self, program: Program) -> dict[str, str]:
         """What the compiled files depend on besides the model and its shapes: compiler, target and flags."""

@@ -18,9 +18,10 @@ from optimum_neuron_nxd.plan.program import Program
 class Engine:
     """Not thread-safe."""
 
-    def __init__(self, program: Program, runner: Runner) -> None:
+    def __init__(self, program: Program, runner: Runner, graphs: Sequence[Graph] | None = None) -> None:
+        """`graphs` limits it to some of the program's."""
         self.vocab, self.length = program.config.vocab_size, program.neuron_config.sequence_length
-        self._stepper = Stepper(program, runner)
+        self._stepper = Stepper(program, runner, graphs or program.graphs)
         self._switch = switch_length(program.config.rope, self.length)
         self._free = list(reversed(range(program.neuron_config.batch_size)))
         self._waiting: deque[Job] = deque()

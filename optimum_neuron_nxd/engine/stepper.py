@@ -31,16 +31,15 @@ def first_bucket(count: int, sizes: tuple[int, ...], overhead: int) -> int:
 
 
 class Stepper:
-    def __init__(self, program: Program, runner: Runner) -> None:
+    def __init__(self, program: Program, runner: Runner, graphs: Sequence[Graph]) -> None:
         self.program, self.runner = program, runner
-        config = program.neuron_config
-        assert config.batch_buckets and config.prefill_buckets
-        self._batches, self._chunks = tuple(config.batch_buckets), tuple(config.prefill_buckets)
-        self._heads = tuple(graph.batch for graph in program.graphs if graph.kind == "head")
+        self._heads = tuple(graph.batch for graph in graphs if graph.kind == "head")
         self._steps: dict[tuple[int, int], list[Graph]] = {}
-        for graph in program.graphs:
+        for graph in graphs:
             if graph.kind == "step":
                 self._steps.setdefault((graph.batch, graph.tokens), []).append(graph)
+        self._batches = tuple(batch for batch, tokens in self._steps if tokens == 1)
+        self._chunks = tuple(tokens for _, tokens in self._steps if tokens > 1)
 
     def prefill_graph(self, job: Job) -> Graph:
         chunk = first_bucket(job.pending, self._chunks, self.runner.step_overhead)

@@ -1,6 +1,7 @@
 """The comparison with transformers that ends an export."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 from optimum_neuron_nxd.checkpoint.checkpoint import Checkpoint
 from optimum_neuron_nxd.checkpoint.tokenizer import load_tokenizer
 from optimum_neuron_nxd.engine.engine import Engine
-from optimum_neuron_nxd.engine.request import Request
+from optimum_neuron_nxd.engine.request import Output, Request
 from optimum_neuron_nxd.errors import MismatchError
 from optimum_neuron_nxd.export.exported import Exported
 from optimum_neuron_nxd.export.reference import NoReferenceError, load_reference, require_reference
@@ -30,6 +31,13 @@ class Comparison:
     tokens: int
     same_tokens: int  # greedy tokens that are transformers' choice too
     worst_choice: float  # how far a greedy token falls short of the best, in transformers' logits
+
+    @classmethod
+    def of_all(cls, parts: Sequence["Comparison"]) -> "Comparison":
+        """The counts of all, with the figures of the one that came off worst."""
+        worst = max(parts, key=lambda part: (not part.passed, part.difference))
+        counts = {name: sum(getattr(part, name) for part in parts) for name in ("positions", "tokens", "same_tokens")}
+        return replace(worst, **counts)
 
     @property
     def passed(self) -> bool:
@@ -52,11 +60,19 @@ def short_request(program: Program, checkpoint: Checkpoint) -> Request:
     return Request(prompt[: room - new_tokens], new_tokens, logits="all")
 
 
-def compare(engine: Engine, reference: Any, request: Request, share: float, atol: float | None) -> Comparison:
-    """Prefill and decode greedily, and give transformers the resulting sequence in one pass."""
-    outputs = [output for _, output in engine.run([request])]
+def compare(
+    engine: Engine, reference: Any, requests: Sequence[Request], share: float, atol: float | None
+) -> Comparison:
+    """Prefill and decode greedily, and give transformers each resulting sequence in one pass."""
+    outputs: list[list[Output]] = [[] for _ in requests]
+    for index, output in engine.run(requests):
+        outputs[index].append(output)
+    return Comparison.of_all([_compare_one(mine, reference, share, atol) for mine in outputs])
+
+
+def _compare_one(outputs: list[Output], reference: Any, share: float, atol: float | None) -> Comparison:
     ours = np.concatenate([output.logits for output in outputs if output.logits is not None])
-    tokens, start = outputs[-1].job.tokens, len(request.prompt)
+    tokens, start = outputs[-1].job.tokens, len(outputs[-1].job.request.prompt)
     with torch.no_grad():
         theirs = reference(torch.tensor([tokens[:-1]])).logits[0].numpy()
     shortfall = theirs[start - 1 :].max(axis=1) - theirs[np.arange(start - 1, len(theirs)), tokens[start:]]
@@ -80,10 +96,10 @@ def validate(exported: Exported, atol: float | None = None) -> None:
         logger.warning(f"Not compared with transformers: {reason}.")
         return
     share = TOLERANCES[program.neuron_config.torch_dtype]
-    comparison = compare(exported.engine, reference, short_request(program, checkpoint), share, atol)
+    comparison = compare(exported.engine, reference, [short_request(program, checkpoint)], share, atol)
     if not comparison.passed:
         raise MismatchError(
             f"The export does not match transformers: {comparison}. "
             "If that is close enough, raise atol or disable validation."
         )
-    logger.info(f"Matches transformers on the {exported.backend.name} back end: {comparison}")
+    logger.info(f"Matches transformers on the {exported.runtime.name} back end: {comparison}")

@@ -44,6 +44,10 @@ class Program:
         convert = self.family.convert_hf_to_neuron_state_dict
         return weights.converted(model, stored, lambda state: convert(state, self.config, self.neuron_config))
 
+    def example(self, graph: Graph) -> dict[str, torch.Tensor]:
+        """`inputs`, as tensors to trace with."""
+        return {name: torch.from_numpy(array) for name, array in self.inputs(graph).items()}
+
     def inputs(self, graph: Graph) -> dict[str, np.ndarray]:
         """The inputs of a graph, in order. As they are, all zeros, they are valid and mean "only padding"."""
         if graph.kind == "head":

@@ -12,7 +12,7 @@ from jax.stages import Compiled
 from optimum_neuron_nxd.backends.cpu import library
 from optimum_neuron_nxd.backends.cpu.executables import executable
 from optimum_neuron_nxd.backends.cpu.layout import Layout
-from optimum_neuron_nxd.backends.cpu.lowering import lower
+from optimum_neuron_nxd.backends.cpu.lowering import lower, used
 from optimum_neuron_nxd.checkpoint.tensors import Stored
 from optimum_neuron_nxd.plan.buckets import Graph
 from optimum_neuron_nxd.plan.program import Program
@@ -21,6 +21,7 @@ from optimum_neuron_nxd.report import progress
 
 class CpuBackend:
     name = "cpu"
+    target: str | None = None
 
     def __init__(self) -> None:
         self._library = library.load()
@@ -56,9 +57,8 @@ class CpuRunner:
             self._executables[graph] = self._executables[serving]
 
     def run(self, graph: Graph, inputs: Mapping[str, np.ndarray]) -> list[np.ndarray]:
-        given = {name: array for name, array in inputs.items() if name != "attended"}
         try:
-            outputs, self._state = self._executables[graph](self._weights, self._state, given)
+            outputs, self._state = self._executables[graph](self._weights, self._state, used(inputs))
             return [np.array(output) for output in outputs]
         except BaseException:  # Ctrl-C too: the old state was donated, and the new one is lost
             self._state = self._layout.zero_state()

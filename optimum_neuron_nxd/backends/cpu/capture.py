@@ -4,8 +4,7 @@ The model runs on meta tensors, inside a JAX trace. Each ATen operation is seen 
 type, and the table adds the same operation to the trace.
 """
 
-import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from optimum_neuron_nxd.backends.cpu.table import REASONS, TABLE
 from optimum_neuron_nxd.errors import GraphError
+from optimum_neuron_nxd.layers.tracing import Watch
 
 # PyTorch wants int64 for some indices. They all fit in 32 bits, and the Neuron compiler narrows them likewise.
 JAX_DTYPES: dict[torch.dtype, Any] = {
@@ -48,7 +48,7 @@ class Capture(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self._values = WeakIdKeyDictionary()
-        self._modules: list[str] = []
+        self._watch = Watch()
 
     def bind(self, tensor: Tensor, value: jax.Array | Panels) -> Tensor:
         self._values[tensor] = value
@@ -61,24 +61,23 @@ class Capture(TorchDispatchMode):
     def held(self, tensor: Tensor) -> Any:
         """What `tensor` stands for, in whatever layout it has."""
         if tensor not in self._values:
-            raise self.refusal("uses a tensor that is no input, parameter or buffer", "make it a parameter")
+            raise self._watch.refusal("uses a tensor that is no input, parameter or buffer", "make it a parameter")
         return self._values[tensor]
 
     def value(self, tensor: Tensor) -> jax.Array:
         held = self.held(tensor)
         return held.unpacked() if isinstance(held, Panels) else held
 
-    def refusal(self, deed: str, reason: str) -> GraphError:
-        return GraphError(f"{self._modules[-1] if self._modules else 'The model'} {deed}: {reason}.")
-
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
         if func._schema.is_mutable:
-            raise self.refusal(f"uses {name}, which writes in place", "rebind the name to an out-of-place result")
+            raise self._watch.refusal(
+                f"uses {name}, which writes in place", "rebind the name to an out-of-place result"
+            )
         if name == "lift_fresh":  # torch.tensor(...)
             return self.bind(args[0], jnp.asarray(args[0].tolist(), self._dtype(args[0], name)))
         if name not in TABLE:
-            raise self.refusal(f"uses {name}", REASONS.get(name, "a graph may not contain it"))
+            raise self._watch.refusal(f"uses {name}", REASONS.get(name, "a graph may not contain it"))
         result = func(*args, **kwargs)
         args, kwargs = tree_map_only(Tensor, self.value, (args, kwargs))
         values = TABLE[name](*args, **kwargs)
@@ -89,29 +88,16 @@ class Capture(TorchDispatchMode):
 
     def _dtype(self, tensor: Tensor, operation: str) -> Any:
         if tensor.dtype not in JAX_DTYPES:
-            raise self.refusal(f"makes {tensor.dtype} with {operation}", "a Neuron graph may not hold that type")
+            raise self._watch.refusal(f"makes {tensor.dtype} with {operation}", "a Neuron graph may not hold that type")
         return JAX_DTYPES[tensor.dtype]
 
     def call(self, model: nn.Module, inputs: Mapping[str, Tensor]) -> tuple[list[jax.Array], list[Any]]:
         """Run `model`, whose tensors are all bound. Returns its outputs, and what its buffers hold afterwards."""
         before = dict(model.named_buffers())
-        with torch.no_grad(), self._naming_modules(model):
+        with torch.no_grad(), self._watch.over(model):
             outputs = [self.value(output) for output in model(**inputs)]
         after = {name: model.get_buffer(name) for name in before}
         for name, tensor in before.items():
             if (tensor.shape, tensor.dtype) != (after[name].shape, after[name].dtype):
                 raise GraphError(f"The buffer {name} changes its shape or type; state must keep both.")
         return outputs, [self.held(tensor) for tensor in after.values()]
-
-    @contextlib.contextmanager
-    def _naming_modules(self, model: nn.Module) -> Iterator[None]:
-        names = {module: f"{path or 'The model'} ({type(module).__name__})" for path, module in model.named_modules()}
-
-        def leave(*_: Any) -> None:
-            self._modules.pop()
-
-        with contextlib.ExitStack() as hooks:
-            for module in names:
-                hooks.enter_context(module.register_forward_pre_hook(lambda at, _: self._modules.append(names[at])))
-                hooks.enter_context(module.register_forward_hook(leave))
-            yield

@@ -1,13 +1,14 @@
 """From a graph of the model to StableHLO."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
-import torch
+import numpy as np
 from jax.export import DisabledSafetyCheck, Exported
 from jax.sharding import PartitionSpec
+from jax.stages import Compiled
 
 from optimum_neuron_nxd.backends.cpu import primitives
 from optimum_neuron_nxd.backends.cpu.capture import Capture
@@ -15,22 +16,38 @@ from optimum_neuron_nxd.backends.cpu.layout import Layout
 from optimum_neuron_nxd.backends.cpu.library import KERNELS, target_name
 from optimum_neuron_nxd.layers import ops
 from optimum_neuron_nxd.plan.buckets import Graph
+from optimum_neuron_nxd.plan.program import Program
 
 Arrays = tuple[jax.Array, ...]
 
 
+def used(inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Only the size of `attended` matters, and that is fixed once a graph is lowered."""
+    return {name: array for name, array in inputs.items() if name != "attended"}
+
+
 def signature(layout: Layout, graph: Graph) -> tuple[Any, ...]:
     """A lowered graph maps (weights, state, inputs) to (outputs, state)."""
-    inputs = layout.program.inputs(graph)
-    # Only the size of `attended` matters, and that is fixed by now.
-    inputs.pop("attended", None)
+    inputs = used(layout.program.inputs(graph))
     types = {name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=layout.whole) for name, x in inputs.items()}
     return layout.weights, layout.state, types
 
 
+def check_graph_rules(program: Program) -> None:
+    """Raise a `GraphError` that names the module, if any kind of graph holds an operation that it may not."""
+    layout = Layout(program, kernels=False)
+    for graph in {(graph.kind, graph.tokens > 1): graph for graph in program.graphs}.values():
+        lower(layout, graph)
+
+
+def compile_graph(layout: Layout, graph: Graph, exported: Exported, options: Mapping[str, Any]) -> Compiled:
+    function = jax.jit(exported.call, donate_argnums=1, out_shardings=(layout.whole, layout.split))
+    return function.lower(*signature(layout, graph)).compile(dict(options))
+
+
 def lower(layout: Layout, graph: Graph) -> Exported:
     model = layout.build()
-    examples = {name: torch.from_numpy(array).to("meta") for name, array in layout.program.inputs(graph).items()}
+    examples = {name: tensor.to("meta") for name, tensor in layout.program.example(graph).items()}
 
     def one_rank(weights: Arrays, state: Arrays, inputs: dict[str, jax.Array]) -> tuple[Arrays, Arrays]:
         capture = Capture()
@@ -41,6 +58,8 @@ def lower(layout: Layout, graph: Graph) -> Exported:
         for name, array in inputs.items():
             capture.bind(examples[name], array)
         replacements = {**primitives.in_xla(capture)}
+        if layout.as_on_neuron:
+            del replacements[ops.repeat]
         if layout.kernels:
             replacements |= primitives.kernels(capture, layout.ranks)
         with capture, ops.replaced(replacements):

@@ -111,7 +111,7 @@ TABLE: dict[str, Callable[..., Any]] = {
     "amin": _reduction(jnp.min),
     "_softmax": lambda x, dim, half_to_float: jax.nn.softmax(x, dim),
     "mm": jnp.matmul,
-    "bmm": jnp.matmul,
+    "bmm": lax.batch_matmul,
     "addmm": lambda bias, a, b, beta=1, alpha=1: beta * bias + alpha * (a @ b),
     # Layout
     "view": jnp.reshape,

@@ -1,0 +1,132 @@
+"""The neuron back end: neuronx-distributed's ModelBuilder (v2) to compile, and its NxDModel to run.
+
+Written against the SDK's source and tested against a stand-in for it. It has not run on a Neuron device.
+"""
+
+import os
+import shlex
+import shutil
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from optimum_neuron_nxd import hardware
+from optimum_neuron_nxd.backends.cpu.lowering import check_graph_rules
+from optimum_neuron_nxd.backends.neuron import compiler, host, primitives, sdk
+from optimum_neuron_nxd.checkpoint.tensors import Stored
+from optimum_neuron_nxd.errors import BackendError, InputError
+from optimum_neuron_nxd.layers import ops
+from optimum_neuron_nxd.models.weights import sharded
+from optimum_neuron_nxd.plan.buckets import Graph
+from optimum_neuron_nxd.plan.program import Program
+from optimum_neuron_nxd.report import logger, progress
+
+MODEL_FILE = "model.pt"
+
+
+class NeuronBackend:
+    name = "neuron"
+
+    def __init__(self, instance_type: str, workdir: str | os.PathLike[str] | None = None) -> None:
+        self.target: str | None = instance_type
+        self._instance_type, self._chip = instance_type, hardware.chip_of(instance_type)
+        self._workdir = None if workdir is None else Path(workdir).expanduser().absolute()
+        place = str(self._workdir or tempfile.gettempdir())
+        if shlex.quote(place) != place:  # the SDK puts it into a command line as it is
+            raise InputError(
+                f"The Neuron compiler cannot work in {place!r}. Give a plain compiler_workdir, with no spaces."
+            )
+
+    def fingerprint(self, program: Program) -> dict[str, str]:
+        flags = [*compiler.flags(self._instance_type, program.neuron_config), os.environ.get("NEURON_CC_FLAGS", "")]
+        return {
+            "compiler": ", ".join(f"{name} {version}" for name, version in sdk.versions().items()),
+            "target": self._chip.target,
+            "flags": " ".join(flags[2:]).strip(),
+        }
+
+    def compile(self, program: Program, folder: Path) -> None:
+        check_graph_rules(program)  # in seconds and by module, where the compiler would take minutes
+        ranks = program.neuron_config.tp_degree
+        with (
+            sdk.aimed_at(self._instance_type) as nxd,
+            nxd.NxDParallelState(world_size=ranks, tensor_model_parallel_size=ranks, lnc_size=self._chip.logical_nc),
+        ):
+            # The tracer cannot take meta tensors. The values do not matter, since weights are inputs.
+            model = program.build().to_empty(device="cpu")
+            builder = nxd.ModelBuilder(model)
+            with ops.replaced(primitives.replacements()):
+                for graph in progress(program.graphs, "Tracing"):
+                    try:
+                        builder.trace(kwargs=program.example(graph), tag=graph.tag)
+                    except RuntimeError as error:
+                        raise BackendError(f"The Neuron SDK could not trace {graph.tag}: {error}") from error
+
+            workdir = self._workdir or Path(tempfile.mkdtemp(prefix="optimum-nxd-compiler-"))
+            logger.info(f"Compiling {len(program.graphs)} graphs for {self._chip.target}, with logs in {workdir}")
+            try:
+                compiled = builder.compile(
+                    priority_model_key=self._priority(builder, program.graphs[0].tag, model),
+                    compiler_workdir=str(workdir),
+                    compiler_args=shlex.join(compiler.flags(self._instance_type, program.neuron_config)),
+                    max_workers=compiler.workers(),
+                )
+            except RuntimeError as error:
+                raise compiler.failure(error, workdir) from error
+            compiled.save(str(folder / MODEL_FILE))
+        if self._workdir is None:
+            shutil.rmtree(workdir, ignore_errors=True)
+
+    def _priority(self, builder: Any, tag: str, model: torch.nn.Module) -> str | None:
+        """The decode graph chooses the weights' layout for all graphs, where that is safe.
+
+        The SDK's layout converter keeps only the weights that this graph reads, and is always built for one physical
+        core per rank.
+        """
+        read = builder.trace_artifacts_collection[tag].weight_name_to_idx
+        return tag if self._chip.logical_nc == 1 and len(read) == len(list(model.parameters())) else None
+
+    def load(self, program: Program, folder: Path, stored: Mapping[str, Stored]) -> "NeuronRunner":
+        ranks, here = program.neuron_config.tp_degree, host.detect()
+        if here is None or here.cores < ranks:
+            raise BackendError(
+                f"The model needs {ranks} Neuron cores, and {here.cores if here else 0} are available here. Check "
+                "NEURON_RT_VISIBLE_CORES and NEURON_RT_NUM_CORES, or export with a smaller tensor_parallel_size."
+            )
+        model = program.build()
+        weights: list[dict[str, torch.Tensor]] = [{} for _ in range(ranks)]
+        for name, tensor in sharded(model, program.convert(model, stored)):
+            for rank in range(ranks):
+                weights[rank][name] = tensor[rank].clone()
+        with sdk.aimed_at(self._instance_type) as nxd:
+            try:
+                loaded = nxd.NxDModel.load(str(folder / MODEL_FILE))
+                loaded.set_weights(weights)
+                loaded.to_neuron()
+            except RuntimeError as error:
+                raise BackendError(
+                    f"The Neuron runtime could not load the model: {error}. If another process holds the cores, "
+                    "`neuron-ls` shows it."
+                ) from error
+        return NeuronRunner(loaded)
+
+
+class NeuronRunner:
+    # An estimate from the data sheet: in the time that it reads its weights, a core multiplies about this many tokens.
+    step_overhead = 128
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+
+    def run(self, graph: Graph, inputs: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+        tensors = {name: torch.from_numpy(array) for name, array in inputs.items()}
+        if isinstance(self._model, torch.jit.ScriptModule):  # what `load` gives when it cannot rebuild its wrapper
+            self._model.model_name = graph.tag
+            outputs = self._model(None, tensors)
+        else:
+            outputs = self._model(**tensors, model_name=graph.tag)
+        return [output.numpy() for output in outputs]

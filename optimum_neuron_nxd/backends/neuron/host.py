@@ -1,0 +1,64 @@
+"""The Neuron chips of this host, from local files and `NEURON_RT_*`. The instance metadata service is never asked."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from optimum_neuron_nxd import hardware
+from optimum_neuron_nxd.errors import BackendError
+
+ROOT = Path("/")
+
+
+@dataclass(frozen=True)
+class Host:
+    instance_type: str  # a size if the table has it, and otherwise a family
+    cores: int  # the logical cores that this process may use
+
+
+def has_device() -> bool:
+    return bool(_devices())
+
+
+def detect() -> Host | None:
+    devices = _devices()
+    if not devices:
+        return None
+    product = _read("sys/devices/virtual/dmi/id/product_name")
+    # A container may hide the first file. The driver's own gives the family.
+    family = _read(f"sys/devices/virtual/neuron_device/{devices[0]}/info/architecture/instance_type")
+    names = [product, product.partition(".")[0], family, os.environ.get("NEURON_PLATFORM_TARGET_OVERRIDE")]
+    name = next((name for name in names if name in hardware.INSTANCES or name in hardware.CHIPS), None)
+    if name is None:
+        raise BackendError(
+            f"This host has a Neuron device of type {family or product or 'unknown'}, and only "
+            f"{', '.join(hardware.CHIPS)} are supported. Name one in NEURON_PLATFORM_TARGET_OVERRIDE if it is one of "
+            "those, or add --backend cpu."
+        )
+    return Host(name, _usable(len(devices) * hardware.chip_of(name).ranks))
+
+
+def _devices() -> list[str]:
+    return sorted(path.name for path in (ROOT / "dev").glob("neuron*") if re.fullmatch(r"neuron\d+", path.name))
+
+
+def _read(path: str) -> str:
+    try:
+        return (ROOT / path).read_text(errors="replace").strip().lower()
+    except OSError:
+        return ""
+
+
+def _usable(present: int) -> int:
+    """The runtime takes the visible cores if they are set, and only otherwise a number of cores."""
+    if visible := os.environ.get("NEURON_RT_VISIBLE_CORES", "").replace(" ", ""):
+        if not re.fullmatch(r"\d+(-\d+)?(,\d+(-\d+)?)*", visible):
+            raise BackendError(f"NEURON_RT_VISIBLE_CORES is {visible!r}. Write it as 4, as 0-7 or as 0,1,2.")
+        spans = [[int(end) for end in span.split("-")] for span in visible.split(",")]
+        return sum(any(span[0] <= core <= span[-1] for span in spans) for core in range(present))
+    if count := os.environ.get("NEURON_RT_NUM_CORES", "").strip():
+        if not count.isdecimal():
+            raise BackendError(f"NEURON_RT_NUM_CORES is {count!r}. It must be a whole number.")
+        return min(int(count), present) or present  # 0 means all
+    return present

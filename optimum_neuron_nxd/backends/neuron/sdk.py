@@ -1,0 +1,77 @@
+"""Finding the Neuron SDK, and telling it from the empty packages that PyPI has under the same names."""
+
+import contextlib
+import importlib.metadata
+import importlib.util
+import os
+import pkgutil
+from collections.abc import Iterator
+from typing import Any
+
+from optimum_neuron_nxd import hardware
+from optimum_neuron_nxd.errors import BackendError
+
+INDEX = "https://pip.repos.neuron.amazonaws.com"
+INSTALL = f"Install it with `pip install --extra-index-url {INDEX} '.[neuron]'` in a clone of optimum-neuron-nxd"
+
+# Each distribution, its top-level package, and something in there that only the real one has.
+_PARTS = {
+    "neuronx-distributed": ("neuronx_distributed", "trace"),
+    "torch-neuronx": ("torch_neuronx", "xla_impl"),
+    "neuronx-cc": ("neuronxcc", "driver"),
+}
+
+
+def versions() -> dict[str, str]:
+    found = {}
+    for distribution in _PARTS:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            found[distribution] = importlib.metadata.version(distribution)
+    return found
+
+
+def absence() -> str | None:
+    """Why the SDK cannot be used, or None if it can. Imports none of it, which would start its runtime."""
+    installed = versions()
+    if not installed:
+        return "the Neuron SDK is not installed"
+    if empty := [f"{name} {version}" for name, version in installed.items() if not _holds(*_PARTS[name])]:
+        return (
+            f"what is installed as {', '.join(empty)} is not Neuron SDK 2.31 (PyPI has empty placeholders with these "
+            "names; uninstall them)"
+        )
+    if missing := [name for name in _PARTS if name not in installed]:
+        return f"the Neuron SDK lacks {', '.join(missing)}"
+    return None
+
+
+def _holds(package: str, member: str) -> bool:
+    spec = importlib.util.find_spec(package)
+    places = spec.submodule_search_locations if spec else None
+    return any(found.name == member for found in pkgutil.iter_modules(places or []))
+
+
+@contextlib.contextmanager
+def aimed_at(instance_type: str) -> Iterator[Any]:
+    """`neuronx_distributed`, set for a target. Parts of it read these variables and never see the compiler's flags."""
+    chip = hardware.chip_of(instance_type)
+    wanted = {"NEURON_PLATFORM_TARGET_OVERRIDE": chip.target, "NEURON_LOGICAL_NC_CONFIG": str(chip.logical_nc)}
+    before = {name: os.environ.get(name) for name in wanted}
+    if before["NEURON_LOGICAL_NC_CONFIG"] not in (None, wanted["NEURON_LOGICAL_NC_CONFIG"]):
+        raise BackendError(f"Graphs for {instance_type} need NEURON_LOGICAL_NC_CONFIG={chip.logical_nc}. Unset it.")
+    os.environ.update(wanted)
+    try:
+        try:
+            import neuronx_distributed
+        except Exception as error:
+            raise BackendError(
+                f"The Neuron SDK fails to import ({type(error).__name__}: {error}). It needs torch 2.9 and "
+                f"transformers 4.57. {INSTALL}, or add --backend cpu."
+            ) from error
+        yield neuronx_distributed
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value

@@ -1,0 +1,100 @@
+"""The two ways to rehearse: through torch-xla, as the SDK lowers, or else through the cpu back end's table."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+import jax
+import numpy as np
+import torch
+
+from optimum_neuron_nxd.backends.cpu import lowering
+from optimum_neuron_nxd.backends.cpu.layout import Layout
+from optimum_neuron_nxd.backends.protocol import Runner
+from optimum_neuron_nxd.backends.rehearsal import mlir, replicas, torch_xla_trace
+from optimum_neuron_nxd.backends.rehearsal.audit import Audit, audit
+from optimum_neuron_nxd.checkpoint.tensors import Stored
+from optimum_neuron_nxd.errors import GraphError
+from optimum_neuron_nxd.layers import ops
+from optimum_neuron_nxd.layers.tracing import Watch
+from optimum_neuron_nxd.models.weights import sharded
+from optimum_neuron_nxd.plan.buckets import Graph
+from optimum_neuron_nxd.plan.program import Program
+
+_EXECUTABLES = 4  # kept at once: each holds up to 100 MB
+
+
+class Stage(Runner, Protocol):
+    """Lowering needs no weights. Running needs `load` first."""
+
+    name: str
+
+    def audit(self, graph: Graph) -> Audit:
+        """Raises `GraphError` if the graph cannot be lowered at all."""
+
+    def load(self, stored: Mapping[str, Stored]) -> None: ...
+
+
+def stage_for(program: Program) -> Stage:
+    return TorchXlaStage(program) if torch_xla_trace.available() else TableStage(program)
+
+
+class TorchXlaStage:
+    name, step_overhead = "torch-xla", 0
+
+    def __init__(self, program: Program) -> None:
+        self._program, self._model, self._ranks = program, program.build(), program.neuron_config.tp_degree
+        self._held: dict[str, jax.Array] = {}
+        self.trace = functools.cache(self._trace)
+        self._executable = functools.lru_cache(_EXECUTABLES)(
+            lambda graph: replicas.Replicas(self.trace(graph), self._ranks)
+        )
+
+    def _trace(self, graph: Graph) -> torch_xla_trace.Trace:
+        with ops.replaced(torch_xla_trace.replacements(self._ranks)), Watch().over(self._model):
+            return torch_xla_trace.trace(self._model, self._program.example(graph))
+
+    def audit(self, graph: Graph) -> Audit:
+        trace = self.trace(graph)
+        if graph == self._program.graphs[0] and (idle := dict(self._model.named_buffers()).keys() - trace.state):
+            raise GraphError(
+                f"The first graph does not touch the buffer {min(idle)}, so the SDK would not allocate it."
+            )
+        if not dict(self._model.named_parameters()).keys() & {
+            name for name in trace.parameters if isinstance(name, str)
+        }:
+            raise GraphError("The graph reads no weight, which the SDK refuses.")
+        return audit(self._program, self._model, graph, mlir.from_hlo(trace.hlo), len(trace.state))
+
+    def load(self, stored: Mapping[str, Stored]) -> None:
+        for name, tensor in sharded(self._model, self._program.convert(self._model, stored)):
+            self._held[name] = replicas.spread(tensor.unbind())
+        for name, buffer in self._model.named_buffers():
+            self._held[name] = replicas.spread([torch.zeros_like(buffer, device="cpu")] * self._ranks)
+
+    def run(self, graph: Graph, inputs: Mapping[str, np.ndarray]) -> Sequence[np.ndarray]:
+        return self._executable(graph)(self._held, {name: torch.from_numpy(array) for name, array in inputs.items()})
+
+
+class TableStage:
+    name, step_overhead = "the cpu back end's table", 0
+
+    def __init__(self, program: Program) -> None:
+        self._layout = Layout(program, kernels=False, as_on_neuron=True)
+        self._lower = functools.cache(functools.partial(lowering.lower, self._layout))
+        self._executable = functools.lru_cache(_EXECUTABLES)(
+            lambda graph: lowering.compile_graph(self._layout, graph, self._lower(graph), replicas.OPTIONS)
+        )
+        self._weights: Any = None
+        self._state: Any = None
+
+    def audit(self, graph: Graph) -> Audit:
+        layout = self._layout
+        return audit(layout.program, layout.build(), graph, self._lower(graph).mlir_module(), len(layout.state))
+
+    def load(self, stored: Mapping[str, Stored]) -> None:
+        self._weights, self._state = self._layout.load_weights(stored), self._layout.zero_state()
+
+    def run(self, graph: Graph, inputs: Mapping[str, np.ndarray]) -> Sequence[np.ndarray]:
+        outputs, self._state = self._executable(graph)(self._weights, self._state, lowering.used(inputs))
+        return [np.array(output) for output in outputs]

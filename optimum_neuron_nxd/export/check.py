@@ -1,0 +1,168 @@
+"""`check`: all that can be learnt about an export without a Neuron device, and with one, what the device gives."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from optimum_neuron_nxd.backends.choice import for_loading
+from optimum_neuron_nxd.backends.cpu.lowering import check_graph_rules
+from optimum_neuron_nxd.backends.neuron import compiler, host
+from optimum_neuron_nxd.backends.protocol import Runner
+from optimum_neuron_nxd.backends.rehearsal.audit import Audit
+from optimum_neuron_nxd.backends.rehearsal.stages import Stage, TorchXlaStage, stage_for
+from optimum_neuron_nxd.checkpoint.checkpoint import Checkpoint
+from optimum_neuron_nxd.checkpoint.source import Source
+from optimum_neuron_nxd.checkpoint.tokenizer import load_tokenizer
+from optimum_neuron_nxd.engine.engine import Engine
+from optimum_neuron_nxd.engine.request import Request
+from optimum_neuron_nxd.errors import GraphError, InputError, NeuronError
+from optimum_neuron_nxd.export.divergence import first_divergence
+from optimum_neuron_nxd.export.exported import Exported
+from optimum_neuron_nxd.export.reference import NoReferenceError, load_reference, require_reference
+from optimum_neuron_nxd.export.validation import TOLERANCES, Comparison, compare, short_request
+from optimum_neuron_nxd.plan.buckets import Graph
+from optimum_neuron_nxd.plan.program import Program
+from optimum_neuron_nxd.report import progress
+
+_ROWS = 3  # live rows in a batch
+_NEW_TOKENS = 4
+
+
+@dataclasses.dataclass
+class Report:
+    lowered_by: str
+    audits: list[Audit] = dataclasses.field(default_factory=list)
+    comparisons: dict[str, Comparison] = dataclasses.field(default_factory=dict)  # by where the graphs ran
+    faults: list[str] = dataclasses.field(default_factory=list)
+    not_done: list[str] = dataclasses.field(default_factory=list)
+
+
+def check(program: Program, source: Source | None, atol: float | None = None, dump: Path | None = None) -> Report:
+    """With no `source` of weights, the graphs are only audited."""
+    stage = stage_for(program)
+    if dump is not None:
+        if not isinstance(stage, TorchXlaStage):
+            raise InputError("--dump writes the HLO that torch-xla makes. Install torch==2.9.1 and torch-xla==2.9.0.")
+        dump.mkdir(parents=True, exist_ok=True)
+    report = Report(stage.name)
+    _audit(program, stage, report)
+    if dump is not None and isinstance(stage, TorchXlaStage):
+        _dump(program, stage, {audit.graph for audit in report.audits}, dump)
+    if source is None:
+        report.not_done.append("The graphs were not run, as asked.")
+    elif report.faults:
+        report.not_done.append("The graphs were not run, because the audit failed.")
+    else:
+        _compare(program, Checkpoint.open(source), stage, atol, report)
+    return report
+
+
+def _audit(program: Program, stage: Stage, report: Report) -> None:
+    found: dict[str, list[str]] = {}
+    for graph in progress(program.graphs, "Auditing"):
+        try:
+            report.audits.append(stage.audit(graph))
+            faults = [f"The graph holds {fault}." for fault in report.audits[-1].faults]
+        except GraphError as error:
+            faults = [str(error)]
+        for fault in faults:
+            found.setdefault(fault, []).append(graph.tag)
+    for fault, (tag, *others) in found.items():
+        report.faults.append(f"{tag}{f' and {len(others)} more' if others else ''}: {fault}")
+    if any(audit.faults for audit in report.audits):
+        try:
+            check_graph_rules(program)  # HLO does not say which module an operation came from, and this does
+        except GraphError as error:
+            report.faults.append(str(error))
+
+
+def _dump(program: Program, stage: TorchXlaStage, lowered: set[str], directory: Path) -> None:
+    config = program.neuron_config
+    for graph in program.graphs:
+        if graph.tag in lowered:
+            (directory / f"{graph.tag}.hlo").write_bytes(stage.trace(graph).hlo)
+            command = compiler.command(f"{graph.tag}.hlo", config.target or "trn1", config)
+            (directory / f"{graph.tag}.sh").write_text(f"{command}\n")
+
+
+def _compare(program: Program, checkpoint: Checkpoint, stage: Stage, atol: float | None, report: Report) -> None:
+    share = TOLERANCES[program.neuron_config.torch_dtype]
+    try:
+        require_reference(program, checkpoint)
+        reference = load_reference(program, checkpoint)
+    except NoReferenceError as reason:
+        report.not_done.append(f"The graphs were not compared with transformers: {reason}.")
+        if host.has_device():
+            _compare_on_device(program, checkpoint, None, share, atol, report)
+        return
+
+    stage.load(checkpoint.tensors)
+    failed = _run_all(program, checkpoint, stage, reference, share, atol, "XLA on the CPU", report)
+    if failed:
+        report.faults.append(first_divergence(program, checkpoint.tensors, reference, *failed, share))
+    if host.has_device():
+        _compare_on_device(program, checkpoint, reference, share, atol, report)
+    else:
+        report.not_done.append(
+            "neuronx-cc, the Neuron runtime and a device were not involved: this host has no device."
+        )
+
+
+def _compare_on_device(
+    program: Program, checkpoint: Checkpoint, reference: Any, share: float, atol: float | None, report: Report
+) -> None:
+    try:
+        exported = Exported.open(checkpoint.source, for_loading("neuron"))
+        runner = exported.backend.load(program, exported.graphs, checkpoint.tensors)
+    except NeuronError as error:
+        report.faults.append(f"The Neuron device could not be checked: {error}")
+        return
+    if reference is not None:
+        _run_all(program, checkpoint, runner, reference, share, atol, "the Neuron device", report)
+        return
+    # With no oracle, what is left is a text for a person to judge.
+    *_, (_, last) = Engine(program, runner).run([short_request(program, checkpoint)])
+    text = load_tokenizer(checkpoint.source).decode(last.job.tokens) if checkpoint.has_tokenizer else last.job.tokens
+    report.not_done.append(f"Judge the device's greedy text yourself: {text!r}")
+
+
+def _run_all(
+    program: Program,
+    checkpoint: Checkpoint,
+    runner: Runner,
+    reference: Any,
+    share: float,
+    atol: float | None,
+    place: str,
+    report: Report,
+) -> tuple[Request, list[Graph]] | None:
+    """Run every graph and compare. Returns a request and the graphs that gave a wrong answer, if any did."""
+    results = []
+    for graphs, requests in progress(list(_trials(program, checkpoint)), f"Running on {place}"):
+        results.append(compare(Engine(program, runner, graphs), reference, requests, share, atol))
+        if not results[-1].passed:
+            report.comparisons[place] = results[-1]
+            report.faults.append(f"On {place}, {graphs[0].tag} with {graphs[1].tag} does not match transformers.")
+            return requests[0], graphs
+    report.comparisons[place] = Comparison.of_all(results)
+    return None
+
+
+def _trials(program: Program, checkpoint: Checkpoint) -> Iterator[tuple[list[Graph], Sequence[Request]]]:
+    """Pairs of a prefill and a decode graph, with a head, so that every graph is run. Each pair has its own prompts."""
+    kinds: list[list[Graph]] = [[], [], []]
+    for graph in program.graphs:
+        kinds[2 if graph.kind == "head" else 1 if graph.tokens == 1 else 0].append(graph)
+    prompt = list(short_request(program, checkpoint).prompt)
+    for turn in range(max(map(len, kinds))):
+        prefill, decode, head = (graphs[min(turn, len(graphs) - 1)] for graphs in kinds)
+        room = min(prefill.attended, decode.attended, program.config.rope.original_length)
+        new_tokens = min(_NEW_TOKENS, room // 2)
+        # Different in every trial and row, so that nothing left in a slot can hide a write that was lost.
+        starts = [(turn + row) % len(prompt) for row in range(min(_ROWS, decode.batch))]
+        prompts = [(prompt[start:] + prompt[:start])[: room - new_tokens] for start in starts]
+        yield (
+            [prefill, decode, head],
+            [Request(p[: max(1, len(p) - row)], new_tokens, logits="all") for row, p in enumerate(prompts)],
+        )
