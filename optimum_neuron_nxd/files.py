@@ -7,6 +7,7 @@ import json
 import os
 import shutil
 import tempfile
+import uuid
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from optimum_neuron_nxd.errors import CheckpointError
 from optimum_neuron_nxd.report import logger
 
 CACHE_VARIABLE = "OPTIMUM_NXD_CACHE"
+_SEAL = hashlib.sha256().digest_size
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -41,9 +43,27 @@ def write_json(path: Path, value: Any) -> None:
 
 def write_atomically(path: Path, data: bytes) -> None:
     """Write `path` so that a reader sees all of it or none."""
-    with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".partial-", delete=False) as file:
-        file.write(data)
-    Path(file.name).replace(path)
+    partial = path.with_name(f".partial-{uuid.uuid4().hex}")  # tempfile's would be for their owner alone
+    try:
+        partial.write_bytes(data)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_sealed(path: Path, data: bytes) -> None:
+    """Write `data` behind its checksum."""
+    write_atomically(path, hashlib.sha256(data).digest() + data)
+
+
+def read_sealed(path: Path) -> bytes | None:
+    """What `write_sealed` wrote, or None if it is missing or damaged."""
+    try:
+        content = path.read_bytes()
+    except OSError:
+        return None
+    seal, data = content[:_SEAL], content[_SEAL:]
+    return data if hashlib.sha256(data).digest() == seal else None
 
 
 def checksum(path: Path) -> str:
@@ -63,10 +83,15 @@ def scratch_folder() -> Path:
     return folder
 
 
-def user_cache(part: str) -> Path:
-    """A writable folder in the user's cache."""
+def cache_root() -> Path:
+    """The user's cache, for reading. It may be read-only, or absent."""
     root = os.environ.get(CACHE_VARIABLE) or platformdirs.user_cache_dir("optimum-neuron-nxd")
-    folder = _writable(Path(root).expanduser()) / part
+    return Path(root).expanduser().absolute()
+
+
+def user_cache(part: str) -> Path:
+    """A writable folder in the user's cache, or failing that one that lasts as long as this process."""
+    folder = _writable(_writable(cache_root()) / part)  # in a shared cache, a part may be another user's
     folder.mkdir(parents=True, exist_ok=True)
     return folder
 

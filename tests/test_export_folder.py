@@ -9,9 +9,12 @@ from safetensors.torch import load_file
 
 from optimum_neuron_nxd import NeuronError, NeuronModelForCausalLM
 from optimum_neuron_nxd.backends.cpu.backend import CpuBackend
+from optimum_neuron_nxd.checkpoint.source import Source
 from optimum_neuron_nxd.export import reference
+from optimum_neuron_nxd.export.exported import Exported
 from optimum_neuron_nxd.store import folder as store
 from tests import tiny
+from tests.counting import Counting
 
 
 def load(folder, **options):
@@ -74,7 +77,8 @@ def test_a_fine_tune_reuses_the_graphs(tmp_path, model, no_compiling):
 
 
 @pytest.mark.parametrize("damage", ["removed", "corrupt", "other release"])
-def test_compiled_graphs_are_only_a_cache(saved, llama, damage, caplog):
+def test_compiled_graphs_are_only_a_cache(saved, llama, damage, caplog, no_compiling):
+    caplog.set_level("INFO", "optimum_neuron_nxd")
     (compiled,) = (saved / "compiled").iterdir()
     if damage == "removed":
         shutil.rmtree(saved / "compiled")
@@ -86,6 +90,20 @@ def test_compiled_graphs_are_only_a_cache(saved, llama, damage, caplog):
         (compiled / "manifest.json").write_text(json.dumps(manifest))
     tiny.assert_matches(load(saved), llama, lengths=[9])
     assert {"removed": "there are none", "corrupt": "damaged", "other release": "was jax 0.1"}[damage] in caplog.text
+    assert "made again" not in caplog.text  # the cache has them
+
+
+def test_neuron_graphs_survive_a_host_that_cannot_use_them(tmp_path, model, llama):
+    exported = Exported.compile(Source(llama.folder), model.neuron_config, Counting())
+    exported.save(tmp_path / "out")
+    graphs = contents(tmp_path / "out" / "compiled")
+    loaded = load(tmp_path / "out")
+    for target in (tmp_path / "out", tmp_path / "copy"):
+        loaded.save_pretrained(target)
+        assert contents(target / "compiled").items() > graphs.items()
+        backend = Counting()
+        Exported.open(Source(target), backend, use_cache=False)
+        assert backend.compiled == 0
 
 
 def test_a_folder_that_is_not_an_export_is_never_replaced(tmp_path, model):

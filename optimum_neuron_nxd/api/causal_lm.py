@@ -6,6 +6,7 @@ import functools
 import json
 import os
 import threading
+from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -13,26 +14,23 @@ from torch import Tensor
 
 from optimum_neuron_nxd.api import generation, settings
 from optimum_neuron_nxd.api.inputs import Batch
-from optimum_neuron_nxd.backends.choice import choose
+from optimum_neuron_nxd.backends.choice import for_export, for_loading
 from optimum_neuron_nxd.checkpoint.source import Source
 from optimum_neuron_nxd.config import NxDNeuronConfig
 from optimum_neuron_nxd.engine.request import Request
 from optimum_neuron_nxd.errors import InputError
 from optimum_neuron_nxd.export.exported import Exported, read_program
-from optimum_neuron_nxd.export.options import (
-    check_agreement,
-    check_task,
-    check_validation,
-    neuron_config_for,
-    note_remote_code,
-)
+from optimum_neuron_nxd.export.migration import read_record, settings_for
+from optimum_neuron_nxd.export.options import check_agreement, check_task, check_validation, note_remote_code
 from optimum_neuron_nxd.export.reference import transformers_config
 from optimum_neuron_nxd.export.validation import validate
 from optimum_neuron_nxd.files import json_bytes
+from optimum_neuron_nxd.store.folder import is_export
+from optimum_neuron_nxd.store.upload import Destination
 
 PathLike = str | os.PathLike[str]
 _SOURCE_OPTIONS = ("revision", "token", "cache_dir", "force_download", "local_files_only", "subfolder")
-_COMPILE_OPTIONS = ("disable_validation", "atol", "disable_neuron_cache")
+_COMPILE_OPTIONS = ("disable_validation", "atol", "disable_neuron_cache", "compiler_workdir")
 
 
 class NeuronModelForCausalLM:
@@ -65,7 +63,7 @@ class NeuronModelForCausalLM:
         """The settings for exporting a checkpoint, with defaults for all that is not given."""
         options |= {"instance_type": instance_type, "batch_size": batch_size, "sequence_length": sequence_length}
         options |= {"tensor_parallel_size": tensor_parallel_size, "token": token, "revision": revision}
-        return neuron_config_for(_source(model_name_or_path, options), _as_dict(config), options)
+        return settings_for(_source(model_name_or_path, options), _as_dict(config), options)
 
     @classmethod
     def export(
@@ -81,6 +79,7 @@ class NeuronModelForCausalLM:
         disable_validation: bool = False,
         atol: float | None = None,
         disable_neuron_cache: bool = False,
+        compiler_workdir: PathLike | None = None,
         **options: Any,
     ) -> Self:
         """Compile a checkpoint and compare it with transformers. Without `load_weights`, they load on first use."""
@@ -93,7 +92,7 @@ class NeuronModelForCausalLM:
         if options:
             raise InputError(f"export does not take {', '.join(options)}. Shapes and types go in neuron_config.")
         check_validation(disable_validation, atol)
-        chosen = choose(backend, neuron_config.target)
+        chosen = for_export(backend, neuron_config.target, compiler_workdir)
         exported = Exported.compile(source, neuron_config, chosen, _as_dict(config), not disable_neuron_cache)
         if not disable_validation:
             validate(exported, atol)
@@ -107,20 +106,25 @@ class NeuronModelForCausalLM:
     ) -> Self:
         """Load an export, or with `export=True` compile a checkpoint, taking the options of `get_neuron_config`.
 
-        Export options may be given when loading too, and must then agree with the export.
+        Export options may be given when loading too, and must then agree with the export. A folder that
+        optimum-neuron exported is exported again, and options then override the shapes that it records.
         """
         check_task(options.pop("task", None))
         reach = {name: options[name] for name in _SOURCE_OPTIONS if name in options}
         compiling = {name: options.pop(name) for name in _COMPILE_OPTIONS if name in options}
         source = _source(model_id, options)
+        if not export and read_record(source) is not None:
+            export = True
+            if options.get("instance_type") is None:  # the caller wants a model that runs here
+                backend = for_loading(backend).name
         if export:
-            neuron_config = neuron_config_for(source, _as_dict(config), options)
+            neuron_config = settings_for(source, _as_dict(config), options)
             reach["revision"] = source.commit
             return cls.export(model_id, neuron_config, config, load_weights=True, backend=backend, **reach, **compiling)
         if unused := [*compiling, *["config"] * (config is not None)]:
             raise InputError(f"{', '.join(unused)} applies only with export=True.")
         check_agreement(read_program(source).neuron_config, options)
-        exported = Exported.open(source, choose(backend))
+        exported = Exported.open(source, for_loading(backend))
         _ = exported.engine
         return cls(exported)
 
@@ -133,6 +137,20 @@ class NeuronModelForCausalLM:
             self._exported.checkpoint = dataclasses.replace(checkpoint, generation=changed, companions=companions)
         self._exported.save(save_directory)
 
+    def push_to_hub(
+        self,
+        save_directory: PathLike,
+        repository_id: str,
+        private: bool | None = None,
+        revision: str | None = None,
+        token: str | bool = True,
+        endpoint: str | None = None,
+    ) -> str:
+        """Upload the export in `save_directory`, saving it there first if need be. Returns the commit's address."""
+        if not is_export(Path(save_directory).expanduser()):
+            self.save_pretrained(save_directory)
+        return self._exported.push(save_directory, Destination(repository_id, private, revision, token, endpoint))
+
     @property
     def neuron_config(self) -> NxDNeuronConfig:
         """A copy of the export's settings."""
@@ -140,7 +158,8 @@ class NeuronModelForCausalLM:
 
     @property
     def backend(self) -> str:
-        return self._exported.backend.name
+        """The back end that runs the model on this host."""
+        return self._exported.runtime.name
 
     @property
     def dtype(self) -> torch.dtype:

@@ -1,5 +1,6 @@
 """Where a checkpoint lives: a local folder, or a Hub repository from which we fetch only what is asked for."""
 
+import logging
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -57,6 +58,8 @@ class Source:
         from huggingface_hub import errors, snapshot_download
 
         prefix = f"{self.subfolder.strip('/')}/" if self.subfolder else ""
+        hub_logger = logging.getLogger(snapshot_download.__module__)
+        hub_logger.addFilter(_is_news)
         try:
             folder = snapshot_download(
                 self.name,
@@ -85,8 +88,15 @@ class Source:
             raise CheckpointError(
                 f"{self.name} is not a folder, and could not be fetched from the Hub or its local cache: {reason}"
             ) from error
+        finally:
+            hub_logger.removeFilter(_is_news)
         self.commit = Path(folder).name
         return Path(folder)
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """We ask for files that a repository need not have, and huggingface_hub warns each time."""
+    return not record.getMessage().startswith("No files matched allow_patterns")
 
 
 def _late_bar() -> type:

@@ -23,7 +23,9 @@ _OPTIONS = (
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    flag(parser, "model", "-m", required=True, help="Hub id or folder of the checkpoint")
+    flag(
+        parser, "model", "-m", required=True, help="Hub id or folder of the checkpoint, or of an optimum-neuron export"
+    )
     parser.add_argument("output", help="folder to write the export to")
     flag(parser, "task", default="auto", help="auto or text-generation")
     add_backend_flag(parser)
@@ -69,10 +71,11 @@ def run(args: argparse.Namespace) -> None:
     started = time.monotonic()
     _settle_old_flags(args)
 
-    from optimum_neuron_nxd.backends.choice import choose
+    from optimum_neuron_nxd.backends.choice import for_export
     from optimum_neuron_nxd.checkpoint.source import Source
     from optimum_neuron_nxd.export import options
     from optimum_neuron_nxd.export.exported import Exported
+    from optimum_neuron_nxd.export.migration import settings_for
     from optimum_neuron_nxd.export.validation import validate
     from optimum_neuron_nxd.store.folder import check_target
 
@@ -81,19 +84,18 @@ def run(args: argparse.Namespace) -> None:
     options.note_remote_code(args.trust_remote_code)
     check_target(args.output)
     source = Source(args.model, **source_options(args))
-    neuron_config = options.neuron_config_for(source, None, {name: getattr(args, name) for name in _OPTIONS})
-    backend = choose(args.backend, args.instance_type)
-    if backend.name == "cpu":
-        if args.optlevel:
-            logger.warning(f"-O{args.optlevel} is saved for the Neuron compiler; it has no effect on the cpu back end.")
-        if args.compiler_workdir:
-            logger.warning("--compiler_workdir has no effect on the cpu back end.")
+    neuron_config = settings_for(source, None, {name: getattr(args, name) for name in _OPTIONS})
+    backend = for_export(args.backend, args.instance_type, args.compiler_workdir)
+    if backend.name == "cpu" and args.optlevel:
+        logger.warning(f"-O{args.optlevel} is saved for the Neuron compiler; it has no effect on the cpu back end.")
 
-    exported = Exported.compile(source, neuron_config, backend, use_cache=not args.disable_neuron_cache)
+    use_cache = not args.disable_neuron_cache
+    exported = Exported.compile(source, neuron_config, backend, use_cache=use_cache)
     exported.save(args.output)
     if not args.disable_validation:
         try:
-            validate(Exported.open(Source(args.output), backend), args.atol)  # what was written, not what was meant
+            # What was written, not what was meant.
+            validate(Exported.open(Source(args.output), backend, use_cache), args.atol)
         except MismatchError as error:
             raise MismatchError(f"{error} The folder {args.output} is kept.") from None
     logger.info(f"Exported to {args.output} in {time.monotonic() - started:.0f} s")

@@ -6,18 +6,22 @@ import os
 from pathlib import Path
 from typing import Any
 
+from optimum_neuron_nxd.backends.choice import for_running
 from optimum_neuron_nxd.backends.protocol import Backend
 from optimum_neuron_nxd.checkpoint.checkpoint import Checkpoint, read_config
 from optimum_neuron_nxd.checkpoint.source import Source
 from optimum_neuron_nxd.checkpoint.tokenizer import load_tokenizer
 from optimum_neuron_nxd.config import DTYPE_NAMES, NxDNeuronConfig
 from optimum_neuron_nxd.engine.engine import Engine
-from optimum_neuron_nxd.errors import CheckpointError
+from optimum_neuron_nxd.errors import CheckpointError, InputError
+from optimum_neuron_nxd.export import migration
 from optimum_neuron_nxd.files import json_bytes
+from optimum_neuron_nxd.plan.fit import check_fit
 from optimum_neuron_nxd.plan.program import Program
 from optimum_neuron_nxd.report import logger
-from optimum_neuron_nxd.store import folder
+from optimum_neuron_nxd.store import compiled, folder
 from optimum_neuron_nxd.store.cache import graphs_for
+from optimum_neuron_nxd.store.upload import Destination
 
 
 @dataclasses.dataclass
@@ -26,6 +30,8 @@ class Exported:
     checkpoint: Checkpoint
     backend: Backend
     graphs: Path
+    shipped: Path | None = None  # the `compiled` folder of the export that was opened
+    use_cache: bool = True
 
     @classmethod
     def compile(
@@ -37,49 +43,88 @@ class Exported:
         use_cache: bool = True,
     ) -> "Exported":
         """`raw_config` stands in for the checkpoint's config.json. All that can be checked is, before compiling."""
+        record = migration.read_record(source)
+        if record is not None:
+            raw_config = migration.config_of(source, raw_config)
         config = read_config(source) if raw_config is None else raw_config
-        program = Program.of(
-            config, dataclasses.replace(neuron_config, checkpoint_id=source.name, checkpoint_revision=source.commit)
-        )
+        target = neuron_config.target or backend.target
+        settings = dataclasses.replace(neuron_config, target=target)
+        program = Program.of(config, settings)
+        check_fit(program)
         model = program.build()
-        checkpoint = Checkpoint.open(source)
+        if record is None:
+            checkpoint, origin = Checkpoint.open(source), source
+        else:
+            checkpoint, origin = migration.open_checkpoint(source, record)
+        settings = dataclasses.replace(settings, checkpoint_id=origin.name, checkpoint_revision=origin.commit)
+        program = Program.of(config, settings)
         if raw_config is not None:
             checkpoint.companions["config.json"] = json_bytes(raw_config)
         program.convert(model, checkpoint.tensors)
         if checkpoint.has_tokenizer:
-            load_tokenizer(source)
-        settings = program.neuron_config
+            load_tokenizer(checkpoint.source)
         logger.info(
             f"Exporting {source.name} ({program.config.model_type}) for the {backend.name} back end: "
             f"{DTYPE_NAMES[settings.torch_dtype]}, batch size {settings.batch_size}, sequence length "
             f"{settings.sequence_length}, tensor parallel size {settings.tp_degree}, {len(program.graphs)} graphs"
         )
-        return cls(program, checkpoint, backend, graphs_for(program, backend, use_cache=use_cache))
+        return cls(program, checkpoint, backend, graphs_for(program, backend, None, use_cache), None, use_cache)
 
     @classmethod
-    def open(cls, source: Source, backend: Backend) -> "Exported":
+    def open(cls, source: Source, backend: Backend, use_cache: bool = True) -> "Exported":
         program = read_program(source)
         checkpoint = Checkpoint.open(source)
         shipped = source.fetch([f"{folder.COMPILED}/*"]) / folder.COMPILED
-        return cls(program, checkpoint, backend, graphs_for(program, backend, shipped))
+        return cls(program, checkpoint, backend, graphs_for(program, backend, shipped, use_cache), shipped, use_cache)
+
+    @functools.cached_property
+    def runtime(self) -> Backend:
+        return for_running(self.backend)
 
     @functools.cached_property
     def engine(self) -> Engine:
         """Loads the weights, on first use."""
-        return Engine(self.program, self.backend.load(self.program, self.graphs, self.checkpoint.tensors))
+        if self.runtime is self.backend:
+            graphs = self._whole_graphs()
+        else:
+            graphs = graphs_for(self.program, self.runtime, use_cache=self.use_cache)
+        return Engine(self.program, self.runtime.load(self.program, graphs, self.checkpoint.tensors))
 
     def save(self, directory: str | os.PathLike[str]) -> None:
         target = folder.check_target(directory)
         in_place = target == self.checkpoint.source.local
-        folder.write(target, self.checkpoint, self.program.neuron_config, self.graphs)
+        # Graphs that came with the export for other hosts stay with it: this one may be unable to make them.
+        others = sorted(self.shipped.glob("*/")) if self.shipped else []
+        folder.write(target, self.checkpoint, self.program.neuron_config, [self._whole_graphs(), *others])
         if in_place:  # the files that we knew are gone
             self.checkpoint = Checkpoint.open(Source(target))
+
+    def push(self, directory: str | os.PathLike[str], to: Destination) -> str:
+        """Upload the export in `directory`, which must be this one."""
+        source = Source(directory)
+        assert source.local is not None
+        if read_program(source).neuron_config != self.program.neuron_config:
+            raise InputError(f"{directory} holds another export than this model. Save the model first.")
+        Checkpoint.open(source)  # its weights are whole
+        return folder.push(source.local, to)
+
+    def _whole_graphs(self) -> Path:
+        """The cache may have been cleaned since we looked in it."""
+        manifest = compiled.read_manifest(self.graphs)
+        if manifest is None or compiled.damage(self.graphs, manifest):
+            self.graphs = graphs_for(self.program, self.backend, use_cache=self.use_cache)
+        return self.graphs
 
 
 def read_program(source: Source) -> Program:
     """What an export holds, from its two configuration files."""
     home = source.fetch([folder.NEURON_CONFIG, "config.json"])
     raw_config = read_config(source)
+    if migration.read_record(source) is not None:
+        raise CheckpointError(
+            f"{source.name} was exported by optimum-neuron. "
+            f"Convert it with `optimum-cli export neuron --model {source.name} NEW_FOLDER`."
+        )
     if not (home / folder.NEURON_CONFIG).exists():
         raise CheckpointError(
             f"{source.name} is not an export: it has no {folder.NEURON_CONFIG}. "

@@ -1,36 +1,68 @@
-"""The user's compile cache."""
+"""Finding compiled graphs in an export or in the user's cache, and compiling them when neither has them."""
 
 from pathlib import Path
 
 from optimum_neuron_nxd.backends.protocol import Backend
-from optimum_neuron_nxd.files import digest, scratch_folder, user_cache
+from optimum_neuron_nxd.files import cache_root, digest, scratch_folder, user_cache
 from optimum_neuron_nxd.plan.program import Program
 from optimum_neuron_nxd.report import logger
 from optimum_neuron_nxd.store import compiled
 from optimum_neuron_nxd.store.atomic import locked, replacing
 from optimum_neuron_nxd.store.identity import identity
+from optimum_neuron_nxd.store.inventory import GRAPHS, entries
+
+# Entries that agree in these are worth comparing, a fine-tune with a larger vocabulary among them.
+_KIN = ("backend", "model_type", "hidden_size", "num_hidden_layers", "num_attention_heads")
 
 
 def graphs_for(program: Program, backend: Backend, shipped: Path | None = None, use_cache: bool = True) -> Path:
     """A folder with the compiled graphs of `program`: from an export's `shipped` ones, from the cache, or new."""
     wanted = identity(program, backend)
     key = digest(wanted)
+    unfit = None
     if shipped is not None:
         reasons = []
-        for folder in shipped.glob("*/"):
+        for folder in sorted(shipped.glob("*/")):
             reasons.append(compiled.objections(folder, wanted))
             if not reasons[-1]:
                 return folder
-        nearest = min(reasons or [["there are none"]], key=len)
-        reason = "; ".join(nearest)
-        logger.warning(f"The export's compiled graphs do not serve here ({reason}), so they are made again.")
+        nearest = min(reasons or [["there are none"]], key=lambda why: (why[0].startswith("backend "), len(why)))
+        unfit = f"The export's compiled graphs do not serve here ({'; '.join(nearest)})"
+    found = f"{unfit}, but the cache has ones that do" if unfit else "Found the compiled graphs in the cache"
 
-    entry = (user_cache("graphs") if use_cache else scratch_folder()) / key
+    # An entry appears whole or not at all, so reading takes no lock, and works in a cache that we cannot write to.
+    entry = cache_root() / GRAPHS / key
+    if use_cache and not compiled.objections(entry, wanted):
+        logger.info(found)
+        return entry
+
+    entry = (user_cache(GRAPHS) if use_cache else scratch_folder()) / key
     with locked(entry):  # a second export of the same model waits, and then finds it
         if not compiled.objections(entry, wanted):
-            logger.info("Found the compiled graphs in the cache")
+            logger.info(found)
             return entry
+        if unfit:
+            logger.warning(f"{unfit}, so they are made again.")
+        elif use_cache:
+            _explain_miss(key, wanted)
         with replacing(entry) as folder:
             backend.compile(program, folder)
             compiled.seal(folder, wanted)
     return entry
+
+
+def _explain_miss(key: str, wanted: dict[str, str]) -> None:
+    kin = []
+    for entry in entries():
+        if entry.key == key:
+            reason = "; ".join(compiled.objections(entry.folder, wanted))
+            logger.warning(f"Compiling, because the cache's entry {key} cannot be used: {reason}.")
+            return
+        if entry.identity != wanted and all(entry.identity.get(name) == wanted[name] for name in _KIN):
+            kin.append(compiled.differences(wanted, entry.identity))
+    if kin:
+        fewest = min(kin, key=len)
+        nearest = "; ".join(fewest)
+        logger.warning(f"Compiling, because the cache's nearest entry for this architecture differs: {nearest}.")
+    else:
+        logger.info(f"Compiling, because the cache has no {wanted['backend']} graphs for this architecture")

@@ -1,9 +1,9 @@
-"""The export folder: writing one, and reading its settings."""
+"""The export folder: writing one, pushing one, and reading its settings."""
 
 import dataclasses
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -12,13 +12,15 @@ from safetensors.torch import save_file
 
 from optimum_neuron_nxd import __version__
 from optimum_neuron_nxd.checkpoint.checkpoint import Checkpoint
-from optimum_neuron_nxd.checkpoint.source import COMPANION_FILES, matching
+from optimum_neuron_nxd.checkpoint.source import COMPANION_FILES, TOKENIZER_FILES, matching
 from optimum_neuron_nxd.checkpoint.tensors import Stored, index_name
 from optimum_neuron_nxd.config import NxDNeuronConfig
 from optimum_neuron_nxd.errors import CheckpointError, InputError
 from optimum_neuron_nxd.files import read_json, write_json
 from optimum_neuron_nxd.report import logger, progress
+from optimum_neuron_nxd.store import compiled
 from optimum_neuron_nxd.store.atomic import locked, replacing
+from optimum_neuron_nxd.store.upload import Destination, upload
 
 FORMAT_VERSION = 1
 NEURON_CONFIG = "neuron_config.json"
@@ -55,14 +57,15 @@ def check_target(directory: str | os.PathLike[str]) -> Path:
     target = Path(directory).expanduser().resolve()
     if target.exists() and not target.is_dir():
         raise InputError(f"{directory} is a file. Give a folder for the export.")
-    if target.is_dir() and any(target.iterdir()) and not _is_export(target):
+    if target.is_dir() and any(target.iterdir()) and not is_export(target):
         raise InputError(f"{directory} is not empty and is not an export, so it is left alone. Give a new folder.")
     if target.is_mount() or target == Path.cwd():
         raise InputError(f"An export takes its folder's place, which {directory} does not allow. Give a folder in it.")
     return target
 
 
-def write(target: Path, checkpoint: Checkpoint, neuron_config: NxDNeuronConfig, graphs: Path) -> None:
+def write(target: Path, checkpoint: Checkpoint, neuron_config: NxDNeuronConfig, graphs: Sequence[Path]) -> None:
+    """`graphs` are folders of compiled graphs. Of those for one back end and target, the first whole one is kept."""
     with locked(target), replacing(check_target(target)) as folder:
         for name, content in checkpoint.companions.items():
             (folder / name).parent.mkdir(exist_ok=True)
@@ -70,24 +73,32 @@ def write(target: Path, checkpoint: Checkpoint, neuron_config: NxDNeuronConfig, 
         stamp = {"format_version": FORMAT_VERSION, "exported_with": __version__}
         write_json(folder / NEURON_CONFIG, stamp | neuron_config.to_dict())
         _write_weights(folder, checkpoint.tensors, neuron_config.torch_dtype)
-        shutil.copytree(graphs, folder / COMPILED / graphs.name, copy_function=shutil.copyfile)
+        _write_graphs(folder / COMPILED, graphs)
         if target.is_dir():
             _keep_additions(target, folder, checkpoint.has_tokenizer)
 
 
-def _is_export(folder: Path) -> bool:
+def push(folder: Path, to: Destination) -> str:
+    """Make the repository hold the export in `folder`, with nothing of an earlier one to shadow it."""
+    files: dict[str, Path] = {}
+    for parent, folders, names in os.walk(folder):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        paths = [Path(parent, name) for name in sorted(names) if not name.startswith(".")]
+        files |= {path.relative_to(folder).as_posix(): path for path in paths}
+    replaces = [f"{COMPILED}/*", *_superseded(bool(matching(folder, TOKENIZER_FILES)))]
+    return upload(to, files, replaces, "Upload a compiled model", only_private=bool(to.private))
+
+
+def is_export(folder: Path) -> bool:
     try:
         return "format_version" in read_json(folder / NEURON_CONFIG)
-    except CheckpointError:
+    except (CheckpointError, NotADirectoryError):
         return False
 
 
 def _keep_additions(old: Path, new: Path, new_tokenizer: bool) -> None:
     """Carry over what the user has put in the export that is being replaced: a README, a .git folder, a tokenizer."""
-    superseded = ["generation_config.json", "model-*-of-*.safetensors", _WEIGHTS, index_name(_WEIGHTS)]
-    if new_tokenizer:
-        superseded += COMPANION_FILES
-    ours = {path.relative_to(old).parts[0] for path in matching(old, superseded)}
+    ours = {path.relative_to(old).parts[0] for path in matching(old, _superseded(new_tokenizer))}
     for path in old.iterdir():
         if path.name in ours or (new / path.name).exists():
             continue
@@ -95,6 +106,22 @@ def _keep_additions(old: Path, new: Path, new_tokenizer: bool) -> None:
             shutil.copytree(path, new / path.name, symlinks=True)
         else:
             shutil.copy2(path, new / path.name, follow_symlinks=False)
+
+
+def _superseded(new_tokenizer: bool) -> list[str]:
+    """The files of an earlier export that must not outlive it."""
+    patterns = ["generation_config.json", "model-*-of-*.safetensors", _WEIGHTS, index_name(_WEIGHTS)]
+    return [*patterns, *COMPANION_FILES] if new_tokenizer else patterns
+
+
+def _write_graphs(home: Path, graphs: Sequence[Path]) -> None:
+    served = set()
+    for folder in graphs:
+        if manifest := compiled.read_manifest(folder):
+            host = manifest.identity.get("backend"), manifest.identity.get("target")
+            if host not in served and not (home / folder.name).exists() and not compiled.damage(folder, manifest):
+                compiled.copy(folder, manifest, home / folder.name)
+                served.add(host)
 
 
 def _write_weights(folder: Path, tensors: Mapping[str, Stored], dtype: torch.dtype) -> None:

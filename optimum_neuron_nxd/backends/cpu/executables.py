@@ -1,7 +1,6 @@
 """From StableHLO to machine code, which stays in the user's cache and never enters an export."""
 
 import contextlib
-import hashlib
 import os
 from pathlib import Path
 
@@ -12,34 +11,32 @@ from jax.stages import Compiled
 from optimum_neuron_nxd.backends.cpu.layout import Layout
 from optimum_neuron_nxd.backends.cpu.library import processor
 from optimum_neuron_nxd.backends.cpu.lowering import signature
-from optimum_neuron_nxd.files import checksum, digest, user_cache, write_atomically
+from optimum_neuron_nxd.files import cache_root, checksum, digest, read_sealed, user_cache, write_sealed
 from optimum_neuron_nxd.plan.buckets import Graph
+from optimum_neuron_nxd.report import logger
 
 _OPTIONS: dict[str, str | bool] = {}
-_SEAL = hashlib.sha256().digest_size
+_PART = "executables"
 
 
 def executable(layout: Layout, graph: Graph, file: Path) -> Compiled:
     """The executable for the lowered graph in `file`."""
-    key = digest([checksum(file), processor(), jax.__version__, _OPTIONS, os.environ.get("XLA_FLAGS")])
-    cached = user_cache("executables") / key
+    # The name starts with the graph's checksum, by which `cache clean` finds the executables of an entry.
+    name = f"{checksum(file)[:20]}-{digest([processor(), jax.__version__, _OPTIONS, os.environ.get('XLA_FLAGS')])}"
+    cached = cache_root() / _PART / name  # which may be read-only
     exported = jax.export.deserialize(bytearray(file.read_bytes()))
-    if code := _read(cached):
+    if code := read_sealed(cached) or read_sealed(user_cache(_PART) / name):
+        with contextlib.suppress(OSError):
+            os.utime(cached)  # in use, so not stale
         devices = list(layout.mesh.devices)
-        return serialize_executable.deserialize_and_load(code, exported.in_tree, exported.out_tree, "cpu", devices)
+        try:
+            return serialize_executable.deserialize_and_load(code, exported.in_tree, exported.out_tree, "cpu", devices)
+        except Exception as error:  # whole, but from a build of XLA that this one cannot read
+            logger.info(f"The cached executable for {graph.tag} does not load ({type(error).__name__})")
 
     function = jax.jit(exported.call, donate_argnums=1, out_shardings=(layout.whole, layout.split))
     compiled = function.lower(*signature(layout, graph)).compile(_OPTIONS)
     code, _, _ = serialize_executable.serialize(compiled)
     with contextlib.suppress(OSError):  # a full cache only costs the next start some time
-        write_atomically(cached, hashlib.sha256(code).digest() + code)
+        write_sealed(user_cache(_PART) / name, code)
     return compiled
-
-
-def _read(path: Path) -> bytes | None:
-    try:
-        content = path.read_bytes()
-    except OSError:
-        return None
-    seal, code = content[:_SEAL], content[_SEAL:]
-    return code if hashlib.sha256(code).digest() == seal else None

@@ -1,0 +1,130 @@
+"""`optimum-cli neuron cache`."""
+
+import argparse
+import json
+from typing import Any
+
+from optimum_neuron_nxd.cli.flags import flag
+from optimum_neuron_nxd.errors import CheckpointError
+from optimum_neuron_nxd.report import logger
+
+HELP = "List, clean and share the compile cache"
+
+# The facts of an entry that the table shows, under their headings.
+_COLUMNS = {
+    "backend": "BACK END",
+    "target": "TARGET",
+    "model_type": "MODEL",
+    "num_hidden_layers": "LAYERS",
+    "hidden_size": "WIDTH",
+    "torch_dtype": "TYPE",
+    "batch_size": "BATCH",
+    "sequence_length": "LENGTH",
+    "tp_degree": "TP",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(title="actions", required=True, metavar="ACTION")
+
+    def action(name: str, function: Any, text: str) -> argparse.ArgumentParser:
+        added = actions.add_parser(name, help=text, description=text)
+        added.set_defaults(action=function)
+        return added
+
+    listing = action("list", _list, "Show the entries, with their sizes")
+    flag(listing, "json", action="store_true", help="print every fact of each entry, as JSON")
+
+    clean = action("clean", _clean, "Remove damaged and outdated entries, and stale executables and kernels")
+    flag(clean, "all", action="store_true", help="remove what still works too")
+    flag(clean, "dry-run", action="store_true", help="only show what would be removed")
+
+    push = action("push", _push, "Upload Neuron graphs and StableHLO to a Hub repository")
+    pull = action("pull", _pull, "Download graphs from a Hub repository that you trust")
+    for transfer in (push, pull):
+        transfer.add_argument("repository", help="Hub id, such as my-team/neuron-cache")
+        flag(transfer, "model", "-m", help="only the entries for the architecture of this Hub id or folder")
+        flag(transfer, "revision", help="branch of the repository")
+        flag(transfer, "token", help="Hub token (default: HF_TOKEN, or the saved login)")
+    flag(push, "public", action="store_true", help="if the repository has to be created, make it public")
+
+
+def run(args: argparse.Namespace) -> None:
+    args.action(args)
+
+
+def _list(args: argparse.Namespace) -> None:
+    from optimum_neuron_nxd.files import cache_root
+    from optimum_neuron_nxd.store import inventory
+
+    entries: list[dict[str, Any]] = [
+        {"key": item.key, "state": item.state(), "bytes": inventory.size_of(item.folder), "identity": item.identity}
+        for item in inventory.entries()
+    ]
+    parts = (inventory.GRAPHS, inventory.EXECUTABLES, inventory.KERNELS)
+    sizes = {part: sum(map(inventory.size_of, inventory.contents(part))) for part in parts}
+    if args.json:
+        print(json.dumps({"folder": str(cache_root()), "entries": entries, "bytes": sizes}, indent=2))
+        return
+    rows = [["KEY", *_COLUMNS.values(), "SIZE", "STATE"]] if entries else []
+    for entry in entries:
+        facts = [entry["identity"].get(name, "-") for name in _COLUMNS]
+        rows.append([entry["key"], *facts, _size(entry["bytes"]), entry["state"]])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+    totals = ", ".join(f"{part} {_size(size)}" for part, size in sizes.items())
+    print(f"{_entries(len(entries))} in {cache_root()}: {totals}")
+
+
+def _clean(args: argparse.Namespace) -> None:
+    from optimum_neuron_nxd.store.inventory import clean
+
+    total = 0
+    for litter in clean(args.all, args.dry_run):
+        total += litter.size
+        print(f"{litter.path.parent.name}/{litter.path.name}: {litter.reason}, {_size(litter.size)}")
+    print(f"{'Would free' if args.dry_run else 'Freed'} {_size(total)}")
+
+
+def _push(args: argparse.Namespace) -> None:
+    from optimum_neuron_nxd.store.sharing import push
+    from optimum_neuron_nxd.store.upload import Destination
+
+    keys = push(Destination(args.repository, not args.public, args.revision, args.token), _architecture(args))
+    print(f"Pushed {_entries(len(keys))} to {args.repository}")
+
+
+def _pull(args: argparse.Namespace) -> None:
+    from optimum_neuron_nxd.store.sharing import pull
+
+    pulled = pull(args.repository, _architecture(args), args.revision, args.token)
+    print(
+        f"Pulled {_entries(len(pulled.installed))} from {args.repository}; {len(pulled.present)} already here, "
+        f"{len(pulled.outdated)} for another release"
+    )
+    for key, reason in pulled.refused.items():
+        logger.warning(f"Refused {key}: {reason}.")
+    if pulled.refused:
+        raise CheckpointError(f"{_entries(len(pulled.refused))} failed verification. Push again from a sound cache.")
+
+
+def _architecture(args: argparse.Namespace) -> dict[str, str]:
+    if args.model is None:
+        return {}
+
+    from optimum_neuron_nxd.checkpoint.checkpoint import read_config
+    from optimum_neuron_nxd.checkpoint.source import Source
+    from optimum_neuron_nxd.models.registry import identify
+    from optimum_neuron_nxd.store.identity import architecture
+
+    return architecture(identify(read_config(Source(args.model, token=args.token)))[1])
+
+
+def _entries(count: int) -> str:
+    return "1 entry" if count == 1 else f"{count} entries"
+
+
+def _size(size: int) -> str:
+    power = min(3, max(0, size.bit_length() - 1) // 10)
+    return f"{size / 1024**power:.1f} {' KMG'[power]}iB" if power else f"{size} B"

@@ -1,0 +1,63 @@
+"""Writing files to a Hub repository, in one commit."""
+
+import contextlib
+import fnmatch
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from optimum_neuron_nxd.errors import CheckpointError, InputError, NeuronError
+
+
+@dataclass(frozen=True)
+class Destination:
+    repository: str
+    private: bool | None = None  # for a repository that has to be created
+    revision: str | None = None
+    token: str | bool | None = field(default=None, repr=False)
+    endpoint: str | None = None
+
+
+def upload(
+    to: Destination, files: Mapping[str, Path], replaces: Sequence[str], message: str, only_private: bool = False
+) -> str:
+    """Add `files`, and delete whatever else there matches the patterns `replaces`. Returns the commit's address."""
+    from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
+
+    api = HfApi(endpoint=to.endpoint, token=to.token)
+    with _explained(to):
+        repository = api.create_repo(to.repository, private=to.private, exist_ok=True).repo_id
+        # create_repo leaves an existing repository as it is, and says nothing.
+        if only_private and not api.repo_info(repository).private:
+            raise InputError(f"{repository} exists and is public. Make it private on the Hub, or leave private out.")
+        if to.revision not in (None, "main") and not to.revision.startswith("refs/pr/"):
+            api.create_branch(repository, branch=to.revision, exist_ok=True)
+        operations: list[CommitOperationAdd | CommitOperationDelete] = [
+            CommitOperationDelete(name)
+            for name in api.list_repo_files(repository, revision=to.revision)
+            if name not in files and any(fnmatch.fnmatchcase(name, pattern) for pattern in replaces)
+        ]
+        operations += [CommitOperationAdd(name, path) for name, path in files.items()]
+        commit = api.create_commit(repository, operations, commit_message=message, revision=to.revision)
+        if lost := sorted(files.keys() - set(api.list_repo_files(repository, revision=commit.oid))):
+            raise CheckpointError(f"{repository} did not take {', '.join(lost)}. Mend its .gitignore and push again.")
+    return commit.commit_url
+
+
+@contextlib.contextmanager
+def _explained(to: Destination) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except NeuronError:
+        raise
+    except errors.HFValidationError:
+        raise InputError(f"{to.repository!r} is not a Hub repository id, such as my-team/my-model.") from None
+    except errors.LocalTokenNotFoundError:
+        raise InputError("Pushing needs a Hub token. Set HF_TOKEN, run `hf auth login`, or pass a token.") from None
+    except Exception as error:  # the HTTP library's own types differ between releases of huggingface_hub
+        if getattr(getattr(error, "response", None), "status_code", None) in (401, 403):
+            raise InputError(f"Not allowed to write to {to.repository}. Give a token with write access.") from None
+        reason = str(error).strip().partition("\n")[0]
+        raise CheckpointError(f"Could not push to {to.repository}: {reason}") from error
