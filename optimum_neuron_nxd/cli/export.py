@@ -34,7 +34,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     shapes = parser.add_argument_group("shapes")
     flag(shapes, "batch_size", type=int, help="sequences that run at once (default: 1)")
     flag(shapes, "sequence_length", type=int, help="prompt plus output (default: the model's own, at most 4096)")
-    flag(shapes, "tensor_parallel_size", type=int, help="cores that share the model, up to 64 (default: 1)")
+    flag(
+        shapes,
+        "tensor_parallel_size",
+        type=int,
+        help="cores that share the model, up to 64 (default: 1, or by instance type)",
+    )
     flag(shapes, "prefill_chunk_size", type=int, help="most prompt tokens in one step (default: 512)")
     flag(shapes, "prefill_buckets", type=sizes, metavar="N,N", help="prompt tokens per step")
     flag(shapes, "batch_buckets", type=sizes, metavar="N,N", help="rows per decode step")

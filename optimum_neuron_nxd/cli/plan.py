@@ -77,7 +77,8 @@ def run(args: argparse.Namespace) -> None:
 def _read_program(args: argparse.Namespace) -> "Program":
     from optimum_neuron_nxd.checkpoint.checkpoint import read_config
     from optimum_neuron_nxd.checkpoint.source import Source
-    from optimum_neuron_nxd.export.options import fields_of, neuron_config_for
+    from optimum_neuron_nxd.export.migration import settings_for
+    from optimum_neuron_nxd.export.options import fields_of
     from optimum_neuron_nxd.files import read_json
     from optimum_neuron_nxd.models.registry import identify
     from optimum_neuron_nxd.plan.program import Program
@@ -109,7 +110,7 @@ def _read_program(args: argparse.Namespace) -> "Program":
     if "torch_dtype" not in fields_of(options) and identify(raw_config)[1].stored_dtype is None:
         logger.warning("config.json names no data type, so this plan is for bf16. --auto_cast_type changes that.")
         options["auto_cast_type"] = "bf16"
-    return Program.of(raw_config, neuron_config_for(source, raw_config, options))
+    return Program.of(raw_config, settings_for(source, raw_config, options))
 
 
 def _as_json(choice: "Choice") -> dict[str, Any]:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import jax
 
-from optimum_neuron_nxd.files import checksum, digest, user_cache
+from optimum_neuron_nxd.files import cache_root, checksum, digest, user_cache
 from optimum_neuron_nxd.report import logger
 
 SWITCH = "OPTIMUM_NXD_KERNELS"
@@ -45,11 +45,10 @@ def load() -> ctypes.CDLL | None:
 def _load() -> ctypes.CDLL | None:
     sources = [checksum(path) for path in sorted(SOURCES.iterdir())]
     stem = digest([sources, _FLAGS, processor(), jax.__version__])
-    folder = user_cache("kernels")
     # The name ends in the checksum, because loading a damaged library can crash the process.
-    built = (path for path in folder.glob(f"{stem}-*.so") if path.stem.endswith(checksum(path)[:16]))
+    built = (path for path in cache_root().glob(f"kernels/{stem}-*.so") if path.stem.endswith(checksum(path)[:16]))
     try:
-        library = ctypes.CDLL(str(next(built, None) or _build(folder, stem)))
+        library = ctypes.CDLL(str(next(built, None) or _build(user_cache("kernels"), stem)))
     except OSError as error:
         logger.warning(f"Running without the CPU kernels, which is slower but gives the same results: {error}")
         return None

@@ -75,7 +75,7 @@ def _with_equivalents(hlo: bytes) -> str:
                 function = mlir.functions(donor)["main"].clone(ip=ir.InsertionPoint(module.body))
                 function.attributes["sym_name"] = ir.StringAttr.get(names[types])
                 function.attributes["sym_visibility"] = ir.StringAttr.get("private")
-            callee = {"callee": ir.FlatSymbolRefAttr.get(names[types])}
+            callee: dict[str, Any] = {"callee": ir.FlatSymbolRefAttr.get(names[types])}
             call = ir.Operation.create(
                 "func.call", [op.result.type], list(op.operands), callee, ip=ir.InsertionPoint(op)
             )
