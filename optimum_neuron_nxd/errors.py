@@ -21,5 +21,9 @@ class BackendError(NeuronError, RuntimeError):
     """A back end is unavailable, or failed to compile or run."""
 
 
+class OverloadedError(NeuronError, RuntimeError):
+    """The engine's queue is full."""
+
+
 class MismatchError(NeuronError, RuntimeError):
     """The compiled model disagrees with transformers."""

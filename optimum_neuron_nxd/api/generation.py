@@ -35,8 +35,8 @@ def generate(engine: Engine, input_ids: Any, attention_mask: Any, settings: Mapp
         streamer.put(batch.ids)
     with contextlib.closing(engine.run(requests)) as outputs:
         for index, output in outputs:
-            if output.token is not None:
-                rows[index].append(output.token)
+            if output.new is not None:
+                rows[index].append(output.new.token)
             if output.job.finish_reason and len(rows[index]) == output.job.generated:
                 unfinished.discard(index)
                 cut_short |= output.job.finish_reason == "length" and output.job.generated < (most or 0)

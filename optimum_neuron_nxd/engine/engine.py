@@ -7,7 +7,8 @@ import numpy as np
 
 from optimum_neuron_nxd.backends.protocol import Runner
 from optimum_neuron_nxd.engine import host_sampler
-from optimum_neuron_nxd.engine.request import FinishReason, Job, Output, Request
+from optimum_neuron_nxd.engine.request import FinishReason, Job, Output, Request, Scored
+from optimum_neuron_nxd.engine.slots import Slots
 from optimum_neuron_nxd.engine.stepper import Stepper
 from optimum_neuron_nxd.errors import InputError
 from optimum_neuron_nxd.layers.rotary import switch_length
@@ -16,20 +17,21 @@ from optimum_neuron_nxd.plan.program import Program
 
 
 class Engine:
-    """Not thread-safe."""
+    """Not thread-safe, except for `check`. `Worker` runs one on a thread of its own."""
 
     def __init__(self, program: Program, runner: Runner, graphs: Sequence[Graph] | None = None) -> None:
         """`graphs` limits it to some of the program's."""
-        self.vocab, self.length = program.config.vocab_size, program.neuron_config.sequence_length
+        config = program.neuron_config
+        self.vocab, self.length, self.batch_size = program.config.vocab_size, config.sequence_length, config.batch_size
+        self.waiting: deque[Job] = deque()
+        self.running: list[Job] = []
         self._stepper = Stepper(program, runner, graphs or program.graphs)
-        self._switch = switch_length(program.config.rope, self.length)
-        self._free = list(reversed(range(program.neuron_config.batch_size)))
-        self._waiting: deque[Job] = deque()
-        self._running: list[Job] = []
+        self._switch = switch_length(program.config.rope, self.length) or self.length
+        self._slots = Slots(config.batch_size)
 
     @property
     def busy(self) -> bool:
-        return bool(self._waiting or self._running)
+        return bool(self.waiting or self.running)
 
     def check(self, request: Request) -> None:
         """Raise `InputError` if `request` cannot run."""
@@ -51,34 +53,57 @@ class Engine:
     def submit(self, request: Request) -> Job:
         self.check(request)
         job = Job(request, limit=min(len(request.prompt) + request.max_new_tokens, self.length))
-        self._waiting.append(job)
+        self.waiting.append(job)
         return job
+
+    def append(self, job: Job, token: int) -> None:
+        job.tokens.append(token)
+        if len(job.tokens) - 1 == self._switch:
+            job.cached = 0  # LongRoPE now rotates every position differently, so the cached keys are void
+        if token in job.request.stop_ids:
+            self.finish(job, "stop")
+        elif len(job.tokens) == job.limit:
+            self.finish(job, "length")
 
     def finish(self, job: Job, reason: FinishReason = "cancelled") -> None:
         if job.finish_reason is not None:
             return
         job.finish_reason = reason
         if job.slot < 0:
-            self._waiting.remove(job)
+            self.waiting.remove(job)
         else:
-            self._running.remove(job)
-            self._free.append(job.slot)
+            self.running.remove(job)
+            self._slots.give_back(job.slot, job.tokens[: job.cached], len(job.tokens) > self._switch)
+
+    def forget(self) -> None:
+        """Trust nothing that is in the cache."""
+        self._slots.forget()
+        for job in self.running:
+            job.cached = 0
 
     def step(self) -> list[Output]:
         """Run one prefill chunk, and one token of every job that is decoding, so that no prompt stalls the rest."""
-        while self._waiting and self._free:
-            job = self._waiting.popleft()
-            job.slot = self._free.pop()
-            self._running.append(job)
+        while self.waiting and self._slots.free:
+            job = self.waiting.popleft()
+            # The last token is always fed, for its logits.
+            reusable = [] if job.request.reads_prompt else job.tokens[:-1]
+            job.slot, job.reused = self._slots.take(reusable, len(job.tokens) > self._switch)
+            job.cached = job.reused
+            self.running.append(job)
 
         outputs = []
-        if filling := next((job for job in self._running if job.pending > 1), None):
-            outputs += self._advance(self._stepper.prefill_graph(filling), [filling])
-        ready = [job for job in self._running if job.pending == 1]
-        while ready:
-            graph = self._stepper.decode_graph(ready)
-            outputs += self._advance(graph, ready[: graph.batch])
-            ready = ready[graph.batch :]
+        try:
+            if filling := next((job for job in self.running if job.pending > 1), None):
+                others_wait = any(job.pending == 1 for job in self.running)
+                outputs += self._advance(self._stepper.prefill_graph(filling, others_wait), [filling])
+            ready = [job for job in self.running if job.pending == 1]
+            while ready:
+                graph = self._stepper.decode_graph(ready)
+                outputs += self._advance(graph, ready[: graph.batch])
+                ready = ready[graph.batch :]
+        except BaseException:
+            self.forget()
+            raise
         return outputs
 
     def run(self, requests: Sequence[Request]) -> Generator[tuple[int, Output], None, None]:
@@ -94,35 +119,59 @@ class Engine:
                 self.finish(job)
 
     def _advance(self, graph: Graph, jobs: Sequence[Job]) -> list[Output]:
-        # One draw for each new token, however the prompt was cut up: a seed's text does not depend on the batch.
-        draws = [float(job.random.random(dtype=np.float32)) if job.pending <= graph.tokens else 0.0 for job in jobs]
-        results = self._stepper.step(graph, jobs, draws)
+        for job in jobs:
+            # One draw for each new token, however the prompt was cut up: a seed's text does not depend on the batch.
+            if job.pending <= graph.tokens and job.request.sampling.temperature:
+                job.draw = job.random.random(dtype=np.float32)
+        results = self._stepper.step(graph, jobs)
         logits = self._logits(graph, jobs, results)
-        outputs = []
-        for row, job in enumerate(jobs):
-            job.cached += min(job.pending, graph.tokens)
-            token = logprob = None
-            if not job.pending and len(job.tokens) < job.limit:
-                if self._stepper.samples_on_device(job):
-                    token, logprob = int(results[0][row, 0]), float(results[1][row, 0])
-                else:
-                    token, logprob = _sample_on_host(logits[row][-1], job, draws[row])
-                self._append(job, token)
-            elif not job.pending:
-                self.finish(job, "length")
-            outputs.append(Output(job, token, logprob, logits.get(row) if job.request.logits != "none" else None))
-        return outputs
+        on_device = list(zip(*(result.tolist() for result in results), strict=True)) if len(results) > 1 else []
+        return [
+            self._conclude(job, graph.tokens, logits.get(row), on_device[row] if on_device else None)
+            for row, job in enumerate(jobs)
+        ]
+
+    def _conclude(
+        self, job: Job, fed: int, logits: np.ndarray | None, on_device: tuple[list[int], list[float]] | None
+    ) -> Output:
+        """Move `job` past the tokens that a step has just fed."""
+        request, start = job.request, job.cached
+        job.cached += min(job.pending, fed)
+        prompt, new = [], None
+        if request.score_prompt and not job.generated:
+            assert logits is not None
+            following = job.tokens[start + 1 : job.cached + 1]
+            prompt = [
+                host_sampler.scored(logits[at], token, request.top_logprobs) for at, token in enumerate(following)
+            ]
+
+        if not job.pending and len(job.tokens) == job.limit:
+            self.finish(job, "length")
+        elif not job.pending:
+            if on_device and self._stepper.samples_on_device(job):
+                (token, logprob), *top = zip(*on_device, strict=True)
+                new = Scored(token, logprob, top[: request.top_logprobs])
+            else:
+                assert logits is not None
+                try:
+                    new = host_sampler.sample(logits[-1], job)
+                except Exception as error:  # the request's own processor, which must not stop the others
+                    self.finish(job, "error")
+                    return Output(job, None, "error", error=error)
+            if not request.manual:
+                self.append(job, new.token)
+        return Output(job, new, job.finish_reason, prompt, None if request.logits == "none" else logits)
 
     def _logits(self, graph: Graph, jobs: Sequence[Job], results: Sequence[np.ndarray]) -> dict[int, np.ndarray]:
         """The logits that the host needs of each row, before the jobs are moved on."""
         logits, picks = {}, {}
         for row, job in enumerate(jobs):
             start, end = row * graph.tokens, row * graph.tokens + min(job.pending, graph.tokens)
-            if job.request.logits == "all" and not job.generated:
+            if job.request.reads_prompt and not job.generated:
                 picks[row] = range(start, end)
             elif job.pending > graph.tokens:
                 continue
-            elif not self._stepper.program.neuron_config.on_device_sampling:
+            elif len(results) == 1:  # the graph has no sampler
                 logits[row] = results[0][row : row + 1]
             elif job.request.logits != "none" or not self._stepper.samples_on_device(job):
                 picks[row] = range(end - 1, end)
@@ -130,18 +179,3 @@ class Engine:
             joined = self._stepper.logits([pick for span in picks.values() for pick in span])
             logits |= zip(picks, np.split(joined, np.cumsum([len(span) for span in picks.values()])[:-1]), strict=True)
         return logits
-
-    def _append(self, job: Job, token: int) -> None:
-        job.tokens.append(token)
-        if token in job.request.stop_ids:
-            self.finish(job, "stop")
-        elif len(job.tokens) == job.limit:
-            self.finish(job, "length")
-        elif len(job.tokens) - 1 == self._switch:
-            job.cached = 0  # LongRoPE now rotates every position differently, so the cached keys are void
-
-
-def _sample_on_host(logits: np.ndarray, job: Job, draw: float) -> tuple[int, float]:
-    sampling = job.request.sampling
-    token = host_sampler.choose(host_sampler.filtered(host_sampler.penalised(logits, job), sampling), sampling, draw)
-    return token, float(host_sampler.log_softmax(logits)[token])

@@ -4,7 +4,22 @@ import math
 
 import numpy as np
 
-from optimum_neuron_nxd.engine.request import Job, Sampling
+from optimum_neuron_nxd.engine.request import Job, Sampling, Scored
+
+
+def sample(logits: np.ndarray, job: Job) -> Scored:
+    request, scores = job.request, penalised(logits, job)
+    if request.processor is not None:
+        scores = request.processor(job.tokens[len(request.prompt) :], scores)
+    token = choose(filtered(scores, request.sampling), request.sampling, job.draw)
+    return scored(logits, token, request.top_logprobs)
+
+
+def scored(logits: np.ndarray, token: int, count: int) -> Scored:
+    logprobs, count = log_softmax(logits), min(count, len(logits))
+    likeliest = np.argpartition(-logprobs, count - 1)[:count].tolist() if count else []
+    top = sorted(((at, float(logprobs[at])) for at in likeliest), key=lambda pair: (-pair[1], pair[0]))
+    return Scored(token, float(logprobs[token]), top)
 
 
 def penalised(logits: np.ndarray, job: Job) -> np.ndarray:

@@ -2,16 +2,16 @@
 
 import math
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from optimum_neuron_nxd.config import whole_number
 from optimum_neuron_nxd.errors import InputError
 
-FinishReason = Literal["stop", "length", "cancelled"]
+FinishReason = Literal["stop", "length", "cancelled", "error"]
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,8 @@ class Sampling:
 
     def __post_init__(self) -> None:
         whole_number("top_k", self.top_k, 0)
+        if self.seed is not None:
+            whole_number("seed", self.seed, -(2**64), 2**64)
         for name, lowest, highest in (
             ("temperature", 0, 1e6),
             ("top_p", 0, 1),
@@ -54,6 +56,16 @@ class Request:
     min_new_tokens: int = 0  # the stop ids are banned until then
     # Which unprocessed logits to report: those that each new token was chosen from, or the prompt's as well.
     logits: Literal["none", "new", "all"] = "none"
+    top_logprobs: int = 0  # how many of the likeliest tokens to report at each position
+    score_prompt: bool = False  # report the log-probabilities of the prompt's tokens too
+    # Takes the tokens generated so far and the penalised scores [vocab], and returns new scores. Runs on the host.
+    processor: Callable[[Sequence[int], np.ndarray], np.ndarray] | None = None
+    # Tokens are only proposed: the job waits until the caller gives `Engine.append` that one, or another.
+    manual: bool = False
+
+    @property
+    def reads_prompt(self) -> bool:
+        return self.logits == "all" or self.score_prompt
 
 
 class Job:
@@ -65,7 +77,10 @@ class Job:
         self.limit = limit  # the length at which it ends
         self.slot = -1
         self.cached = 0  # how many of `tokens` the slot holds
-        self.random = np.random.default_rng(request.sampling.seed)
+        seed = request.sampling.seed
+        self.random = np.random.default_rng(None if seed is None else seed % 2**64)
+        self.reused = 0  # how many of them it held already
+        self.draw = 0.0  # the random number for the latest token
         self.finish_reason: FinishReason | None = None
 
     @property
@@ -85,11 +100,20 @@ class Job:
         return {**request.sampling.logit_bias, **dict.fromkeys(request.stop_ids, -math.inf)}
 
 
-@dataclass(frozen=True)
-class Output:
+class Scored(NamedTuple):
+    """A token, with log-probabilities under the unprocessed logits."""
+
+    token: int
+    logprob: float
+    top: Sequence[tuple[int, float]] = ()  # the likeliest tokens at its position, best first
+
+
+class Output(NamedTuple):
     """What one step did for one job."""
 
     job: Job
-    token: int | None = None  # None in mid-prompt
-    logprob: float | None = None
+    new: Scored | None = None  # None in mid-prompt
+    finish_reason: FinishReason | None = None  # set in a job's last output
+    prompt: Sequence[Scored] = ()  # the next of the prompt's tokens, from its second on
     logits: np.ndarray | None = None  # [positions, vocab]
+    error: Exception | None = None

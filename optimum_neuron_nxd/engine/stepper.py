@@ -12,6 +12,8 @@ from optimum_neuron_nxd.layers import ops, sampler
 from optimum_neuron_nxd.plan.buckets import Graph
 from optimum_neuron_nxd.plan.program import Program
 
+_EFFICIENT = 16  # a chunk of this many times a step's overhead wastes little on it
+
 
 @functools.lru_cache(maxsize=4096)
 def first_bucket(count: int, sizes: tuple[int, ...], overhead: int) -> int:
@@ -41,8 +43,11 @@ class Stepper:
         self._batches = tuple(batch for batch, tokens in self._steps if tokens == 1)
         self._chunks = tuple(tokens for _, tokens in self._steps if tokens > 1)
 
-    def prefill_graph(self, job: Job) -> Graph:
-        chunk = first_bucket(job.pending, self._chunks, self.runner.step_overhead)
+    def prefill_graph(self, job: Job, others_wait: bool) -> Graph:
+        """While others wait for their next token, chunks are no longer than efficiency needs."""
+        overhead = self.runner.step_overhead
+        count = max(1, bisect.bisect_right(self._chunks, _EFFICIENT * overhead)) if others_wait else len(self._chunks)
+        chunk = first_bucket(job.pending, self._chunks[:count], overhead)
         return self._reaching(1, chunk, job.cached + min(chunk, job.pending))
 
     def decode_graph(self, jobs: Sequence[Job]) -> Graph:
@@ -54,7 +59,7 @@ class Stepper:
         graphs = self._steps[batch, tokens]
         return graphs[bisect.bisect_left(graphs, length, key=lambda graph: graph.attended)]
 
-    def step(self, graph: Graph, jobs: Sequence[Job], draws: Sequence[float]) -> Sequence[np.ndarray]:
+    def step(self, graph: Graph, jobs: Sequence[Job]) -> Sequence[np.ndarray]:
         """Feed each job's next tokens as one row. The rows left over stay zero, which is padding."""
         inputs = self.program.inputs(graph)
         for row, job in enumerate(jobs):
@@ -62,11 +67,13 @@ class Stepper:
             inputs["input_ids"][row, : len(fed)] = fed
             inputs["rows"][row] = job.slot, job.cached, len(fed), len(job.tokens)
             if self.samples_on_device(job):
-                _fill_settings(inputs["settings"][row], job, draws[row])
+                _fill_settings(inputs["settings"][row], job, job.draw)
         return self.runner.run(graph, inputs)
 
     def samples_on_device(self, job: Job) -> bool:
-        return self.program.neuron_config.on_device_sampling and len(job.biases) <= sampler.BIASES
+        request = job.request
+        within = len(job.biases) <= sampler.BIASES and request.top_logprobs <= sampler.TOP_LOGPROBS
+        return within and request.processor is None and self.program.neuron_config.on_device_sampling
 
     def logits(self, picks: Sequence[int]) -> np.ndarray:
         """The logits [len(picks), vocab] of some of the last step's tokens, counted row by row."""
