@@ -11,6 +11,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "NeuronModelForCausalLM": "api.causal_lm",
     "NxDNeuronConfig": "config",
+    "pipeline": "api.pipeline",
     "NeuronError": "errors",
     "register_model": "models.registry",
     "LlamaNxDModelForCausalLM": "models.llama",

@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-from torch import Tensor
 
 from optimum_neuron_nxd.api import generation, settings
 from optimum_neuron_nxd.api.inputs import Batch
 from optimum_neuron_nxd.backends.choice import for_export, for_loading
 from optimum_neuron_nxd.checkpoint.source import Source
+from optimum_neuron_nxd.checkpoint.tokenizer import load_tokenizer
 from optimum_neuron_nxd.config import NxDNeuronConfig
 from optimum_neuron_nxd.engine.request import Request
 from optimum_neuron_nxd.errors import InputError
@@ -171,19 +171,20 @@ class NeuronModelForCausalLM:
         return transformers_config(self._exported.program.config)
 
     def generate(
-        self,
-        input_ids: Any = None,
-        attention_mask: Any = None,
-        generation_config: Any = None,
-        *,
-        streamer: Any = None,
-        **kwargs: Any,
-    ) -> Tensor:
+        self, input_ids: Any = None, attention_mask: Any = None, generation_config: Any = None, **kwargs: Any
+    ) -> Any:
         """Continue each row of `input_ids` [batch, length]. Returns the input as given, followed by the new tokens."""
         input_ids = kwargs.pop("inputs", None) if input_ids is None else input_ids
-        gathered = settings.gather(self.generation_config, generation_config, kwargs)
+        return self._generate(input_ids, attention_mask, generation_config, kwargs).result
+
+    def _generate(self, ids: Any, mask: Any, generation_config: Any, arguments: dict[str, Any]) -> generation.Generated:
+        gathered = settings.gather(self.generation_config, generation_config, arguments)
         with self._lock:
-            return generation.generate(self._exported.engine, input_ids, attention_mask, gathered, streamer)
+            return generation.generate(self._exported.engine, ids, mask, gathered, lambda: self._tokenizer)
+
+    @functools.cached_property
+    def _tokenizer(self) -> Any:
+        return load_tokenizer(self._exported.checkpoint.source)
 
     def forward(self, input_ids: Any, *, attention_mask: Any = None, return_dict: bool = True, **kwargs: Any) -> Any:
         """The float32 `logits` of every position, [batch, length, vocab], with zeros at padding. Keeps no state."""

@@ -1,57 +1,109 @@
 """`generate`: from transformers' arguments to the engine's requests, and back to a tensor."""
 
-import contextlib
-from collections.abc import Mapping
-from typing import Any
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from optimum_neuron_nxd.api.cohort import Cohort
+from optimum_neuron_nxd.api.hooks import hooks_of
 from optimum_neuron_nxd.api.inputs import Batch
-from optimum_neuron_nxd.api.settings import new_token_limits, sampling_of, token_ids
+from optimum_neuron_nxd.api.settings import copies_of, new_token_limits, sampling_of, token_ids
 from optimum_neuron_nxd.engine.engine import Engine
-from optimum_neuron_nxd.engine.request import Request
+from optimum_neuron_nxd.engine.request import Job, Request
+from optimum_neuron_nxd.errors import InputError
 from optimum_neuron_nxd.report import logger
 
 
-def generate(engine: Engine, input_ids: Any, attention_mask: Any, settings: Mapping[str, Any], streamer: Any) -> Tensor:
+class Generated(NamedTuple):
+    result: Any  # what `generate` returns
+    new_tokens: list[list[int]]  # each row's, with no padding
+
+
+def generate(
+    engine: Engine, input_ids: Any, attention_mask: Any, settings: Mapping[str, Any], tokenizer: Callable[[], Any]
+) -> Generated:
     batch = Batch.of(input_ids, attention_mask)
     stop_ids, pad_ids = (token_ids(name, settings[name]) for name in ("eos_token_id", "pad_token_id"))
     pad = (pad_ids or stop_ids or [0])[0]
-    if attention_mask is None and pad_ids and pad not in stop_ids:
-        batch = Batch(batch.ids, batch.ids != pad)
+    mask = batch.ids != pad if attention_mask is None and pad_ids and pad not in stop_ids else batch.mask
+    batch = Batch(*(tensor.repeat_interleave(copies_of(settings), dim=0) for tensor in (batch.ids, mask)))
     least, most = new_token_limits(settings, batch.ids.shape[1])
+    kept = [name for name in ("scores", "logits") if settings[f"output_{name}"]]
+    if kept and not settings["return_dict_in_generate"]:
+        raise InputError(f"output_{kept[0]} needs return_dict_in_generate=True.")
 
-    requests = []
-    for prompt in batch.prompts():
-        seed = int(torch.randint(2**62, ())) if settings["do_sample"] else None  # so that torch.manual_seed holds
-        reachable = frozenset(token for token in stop_ids if 0 <= token < engine.vocab)
-        requests.append(Request(prompt, most or engine.length, sampling_of(settings, seed), reachable, least))
-        engine.check(requests[-1])
+    size = engine.batch_size
+    hooks = functools.cache(lambda first: hooks_of(settings, batch.ids.shape[1], first, tokenizer))
+    scored = bool(kept) or hooks(0).change_scores
+    in_step = scored or bool(hooks(0).criteria)
 
-    rows: list[list[int]] = [[] for _ in requests]
-    unfinished, streamed, cut_short = set(range(len(rows))), 0, False
-    if streamer is not None:
-        streamer.put(batch.ids)
-    with contextlib.closing(engine.run(requests)) as outputs:
-        for index, output in outputs:
-            if output.new is not None:
-                rows[index].append(output.new.token)
-            if output.job.finish_reason and len(rows[index]) == output.job.generated:
-                unfinished.discard(index)
-                cut_short |= output.job.finish_reason == "length" and output.job.generated < (most or 0)
-            if streamer is not None:
-                # Rows move at their own pace, and a streamer takes one token of each at a time.
-                complete = min((len(rows[at]) for at in unfinished), default=max(map(len, rows)))
-                for column in range(streamed, complete):
-                    streamer.put(torch.tensor([row[column] if column < len(row) else pad for row in rows]))
-                streamed = complete
-    if streamer is not None:
-        streamer.end()
-    if cut_short:
+    reachable = frozenset(token for token in stop_ids if 0 <= token < engine.vocab)
+    jobs: list[Job] = []
+    cohorts: list[Cohort] = []
+    try:
+        for prompt in batch.prompts():
+            seed = int(torch.randint(2**62, ())) if settings["do_sample"] else None  # so that torch.manual_seed holds
+            limit, sampling = most or engine.length, sampling_of(settings, seed)
+            request = Request(prompt, limit, sampling, reachable, least, "new" if scored else "none", manual=in_step)
+            jobs.append(engine.submit(request))
+        for first in range(0, len(jobs), size) if in_step else ():
+            rows = slice(first, first + size)
+            cohorts.append(Cohort(engine, jobs[rows], batch.ids[rows], hooks(first), pad, bool(kept)))
+        _run(engine, jobs, cohorts, batch.ids, pad, settings["streamer"])
+    finally:
+        for job in jobs:
+            engine.finish(job)
+
+    if any(job.finish_reason == "length" and job.generated < (most or 0) for job in jobs):
         logger.warning(
             f"Generation stopped at the exported sequence_length of {engine.length}, short of the {most} new tokens "
             "asked for."
         )
-    width = max(map(len, rows))
-    return torch.cat([batch.ids, torch.tensor([row + [pad] * (width - len(row)) for row in rows])], dim=1)
+    width = max(job.generated for job in jobs)
+    sequences = torch.cat([batch.ids, _columns(jobs, range(width), pad)], dim=1)
+    new_tokens = [job.tokens[len(job.request.prompt) :] for job in jobs]
+    if not settings["return_dict_in_generate"]:
+        return Generated(sequences, new_tokens)
+
+    from transformers.generation import GenerateDecoderOnlyOutput
+
+    steps = {name: _joined([getattr(cohort, name) for cohort in cohorts], width) for name in kept}
+    return Generated(GenerateDecoderOnlyOutput(sequences=sequences, **steps), new_tokens)
+
+
+def _run(engine: Engine, jobs: Sequence[Job], cohorts: Sequence[Cohort], ids: Tensor, pad: int, streamer: Any) -> None:
+    cohort_of = {job: cohort for cohort in cohorts for job in cohort.jobs}
+    streamed = 0
+    if streamer is not None:
+        streamer.put(ids)
+    while engine.busy:
+        for output in engine.step():
+            if cohorts and output.new:
+                cohort_of[output.job].take(output)
+        if streamer is not None:
+            # Rows move at their own pace, and a streamer takes one token of each at a time.
+            unfinished = [job.generated for job in jobs if not job.finish_reason]
+            complete = min(unfinished) if unfinished else max(job.generated for job in jobs)
+            for step in range(streamed, complete):
+                streamer.put(_columns(jobs, [step], pad)[:, 0])
+            streamed = complete
+    if streamer is not None:
+        streamer.end()
+
+
+def _columns(jobs: Sequence[Job], steps: Sequence[int], pad: int) -> Tensor:
+    """The new tokens of some steps, [rows, steps]."""
+    return torch.tensor(
+        [[job.tokens[at - job.generated] if at < job.generated else pad for at in steps] for job in jobs]
+    )
+
+
+def _joined(by_cohort: list[list[Tensor]], width: int) -> tuple[Tensor, ...]:
+    """One [rows, vocab] for each step, with zeros for the cohorts that had ended by then."""
+    return tuple(
+        torch.cat([steps[at] if at < len(steps) else torch.zeros_like(steps[0]) for steps in by_cohort])
+        for at in range(width)
+    )

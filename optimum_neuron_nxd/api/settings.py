@@ -23,11 +23,18 @@ DEFAULTS: dict[str, Any] = {
     "frequency_penalty": 0.0,
     "eos_token_id": None,
     "pad_token_id": None,
+    "num_return_sequences": 1,
+    **dict.fromkeys(["return_dict_in_generate", "output_scores", "output_logits", "streamer"]),
+    # These are for api/hooks.py.
+    **dict.fromkeys(["stopping_criteria", "stop_strings", "tokenizer", "max_time"]),
+    **dict.fromkeys(["logits_processor", "prefix_allowed_tokens_fn", "sequence_bias", "no_repeat_ngram_size"]),
+    **dict.fromkeys(["bad_words_ids", "suppress_tokens", "begin_suppress_tokens"]),
+    **dict.fromkeys(["typical_p", "epsilon_cutoff", "eta_cutoff"]),
 }
 
 # What we do not, with the value at which each is switched off. The others are off at None, False or 0.
 _OFF_AT: dict[str, Any] = {
-    **dict.fromkeys(["num_beams", "num_beam_groups", "num_return_sequences", "typical_p", "guidance_scale"], 1),
+    **dict.fromkeys(["num_beams", "num_beam_groups", "guidance_scale"], 1),
     **dict.fromkeys(["length_penalty", "encoder_repetition_penalty"], 1),
     **{"num_assistant_tokens": 20, "num_assistant_tokens_schedule": "constant", "assistant_confidence_threshold": 0.4},
     **dict.fromkeys(["assistant_lookbehind", "target_lookbehind"], 10),
@@ -81,6 +88,13 @@ def sampling_of(settings: Mapping[str, Any], seed: int | None) -> Sampling:
     if values.get("top_k") == -1:  # optimum-neuron's and vLLM's "off"
         del values["top_k"]
     return Sampling(**values, seed=seed)  # type: ignore[arg-type]
+
+
+def copies_of(settings: Mapping[str, Any]) -> int:
+    copies = whole_number("num_return_sequences", settings["num_return_sequences"] or 1)
+    if copies > 1 and not settings["do_sample"]:
+        raise InputError(f"num_return_sequences={copies} needs do_sample=True, or they would all be the same.")
+    return copies
 
 
 def token_ids(name: str, value: Any) -> list[int]:

@@ -7,11 +7,20 @@ import sys
 from collections.abc import Callable, Sequence
 
 from optimum_neuron_nxd import __version__
-from optimum_neuron_nxd.cli import cache, check, export, generate, plan
+from optimum_neuron_nxd.cli import bench, cache, check, deploy, export, generate, plan, serve
 from optimum_neuron_nxd.errors import NeuronError
 from optimum_neuron_nxd.report import logger
 
-COMMANDS = {"export": export, "generate": generate, "plan": plan, "check": check, "cache": cache}
+COMMANDS = {
+    "export": export,
+    "generate": generate,
+    "plan": plan,
+    "check": check,
+    "cache": cache,
+    "serve": serve,
+    "bench": bench,
+    "deploy": deploy,
+}
 
 
 def add_commands(parser: argparse.ArgumentParser) -> None:

@@ -1,0 +1,131 @@
+"""`pipeline`: text in, text out, with the arguments and results of transformers' text-generation pipeline."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from optimum_neuron_nxd.api.causal_lm import NeuronModelForCausalLM
+from optimum_neuron_nxd.api.settings import DEFAULTS, copies_of
+from optimum_neuron_nxd.api.settings import gather as gather_settings
+from optimum_neuron_nxd.checkpoint.source import Source
+from optimum_neuron_nxd.checkpoint.tokenizer import encode_chat, load_tokenizer
+from optimum_neuron_nxd.config import whole_number
+from optimum_neuron_nxd.errors import InputError
+from optimum_neuron_nxd.export.options import check_agreement, check_task
+
+_DEFAULT_NEW_TOKENS = 256
+_CALL_OPTIONS = (
+    "return_full_text",
+    "return_tensors",
+    "add_special_tokens",
+    "continue_final_message",
+    "generation_config",
+)
+
+
+def pipeline(
+    task: str = "text-generation", model: Any = None, tokenizer: Any = None, **options: Any
+) -> "TextGenerationPipeline":
+    """`model` is a loaded model, or what `from_pretrained` takes, with its options (`export=True` among them).
+
+    Settings of `generate` become the defaults of every call.
+    """
+    check_task(task)
+    if model is None:
+        raise InputError("pipeline needs a model: an export, or a checkpoint with export=True.")
+    defaults = {name: options.pop(name) for name in (*DEFAULTS, *_CALL_OPTIONS) if name in options}
+    if not isinstance(model, NeuronModelForCausalLM):
+        model = NeuronModelForCausalLM.from_pretrained(model, **options)
+    elif options.pop("export", False):
+        raise InputError("The model is exported already. Leave out export=True.")
+    else:
+        check_agreement(model.neuron_config, options)
+    if tokenizer is None:
+        tokenizer = model._tokenizer
+    elif not hasattr(tokenizer, "decode"):
+        tokenizer = load_tokenizer(Source(tokenizer))
+    return TextGenerationPipeline(model, tokenizer, defaults)
+
+
+class TextGenerationPipeline:
+    task = "text-generation"
+
+    def __init__(self, model: NeuronModelForCausalLM, tokenizer: Any, defaults: Mapping[str, Any]) -> None:
+        self.model, self.tokenizer, self._defaults = model, tokenizer, defaults
+
+    def __call__(self, text_inputs: Any, **options: Any) -> list[Any]:
+        """A string or a chat gives a list of results, one for each returned sequence. Several give a list of those."""
+        if isinstance(text_inputs, Mapping) or not isinstance(text_inputs, Iterable):
+            raise InputError("The pipeline takes a string, a list of messages, or a list of either.")
+        items = text_inputs if isinstance(text_inputs, str) else list(text_inputs)
+        if isinstance(items, str) or (items and isinstance(items[0], Mapping)):
+            return self._answer([items], **{**self._defaults, **options})[0]
+        return self._answer(items, **{**self._defaults, **options}) if items else []
+
+    def _answer(
+        self,
+        items: list[Any],
+        return_full_text: bool = True,
+        return_tensors: bool = False,
+        add_special_tokens: bool = True,
+        continue_final_message: bool | None = None,
+        batch_size: int | None = None,
+        generation_config: Any = None,
+        **arguments: Any,
+    ) -> list[Any]:
+        continuing = [_continues(item, continue_final_message) for item in items]
+        prompts = [
+            self.tokenizer.encode(item, add_special_tokens=add_special_tokens)
+            if isinstance(item, str)
+            else encode_chat(self.tokenizer, item, add_generation_prompt=not goes_on, continue_final_message=goes_on)
+            for item, goes_on in zip(items, continuing, strict=True)
+        ]
+        settings = gather_settings(self.model.generation_config, generation_config, arguments)
+        if settings["return_dict_in_generate"]:
+            raise InputError("The pipeline does not support return_dict_in_generate. Call model.generate for that.")
+        if settings["max_new_tokens"] is None and settings["max_length"] is None:
+            room = self.model.neuron_config.sequence_length - max(map(len, prompts))
+            arguments["max_new_tokens"] = max(1, min(_DEFAULT_NEW_TOKENS, room))
+        arguments.setdefault("tokenizer", self.tokenizer)
+
+        size = len(prompts) if batch_size is None else whole_number("batch_size", batch_size)
+        tails = [
+            tail
+            for first in range(0, len(prompts), size)
+            for tail in self._continue(prompts[first : first + size], generation_config, arguments)
+        ]
+        copies, results = copies_of(settings), []
+        for at, (item, prompt) in enumerate(zip(items, prompts, strict=True)):
+            mine = tails[at * copies : (at + 1) * copies]
+            if return_tensors:
+                results.append([{"generated_token_ids": prompt + tail} for tail in mine])
+                continue
+            # Decoded with the prompt, because some tokenizers drop the space that a text starts with.
+            start = len(self.tokenizer.decode(prompt, skip_special_tokens=True))
+            texts = [self.tokenizer.decode(prompt + tail, skip_special_tokens=True)[start:] for tail in mine]
+            results.append(
+                [{"generated_text": _whole(item, t, continuing[at]) if return_full_text else t} for t in texts]
+            )
+        return results
+
+    def _continue(self, prompts: list[list[int]], generation_config: Any, arguments: dict[str, Any]) -> list[list[int]]:
+        width = max(map(len, prompts))
+        ids = [[0] * (width - len(prompt)) + prompt for prompt in prompts]
+        mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
+        return self.model._generate(ids, mask, generation_config, arguments).new_tokens
+
+
+def _continues(item: Any, asked: bool | None) -> bool:
+    """Whether the answer goes on with a chat's last message. By default it does if that is the assistant's."""
+    if isinstance(item, str):
+        return False
+    if not item or not isinstance(item, list | tuple) or not all(isinstance(m, Mapping) and "role" in m for m in item):
+        raise InputError("Each input must be a string, or a list of messages that each have a role and a content.")
+    return item[-1]["role"] == "assistant" if asked is None else asked
+
+
+def _whole(item: Any, text: str, continues: bool) -> Any:
+    if isinstance(item, str):
+        return item + text
+    if continues:
+        return [*item[:-1], {**item[-1], "content": item[-1]["content"] + text}]
+    return [*item, {"role": "assistant", "content": text}]
