@@ -18,7 +18,7 @@ def compiled(function):
     @jax.jit
     def traced(*arrays):
         capture = Capture()
-        replacements = primitives.in_xla(capture) | (primitives.kernels(capture, 1) if kernels else {})
+        replacements = primitives.suited_to_xla(capture) | (primitives.kernels(capture, 1) if kernels else {})
         with capture, ops.replaced(replacements), torch.no_grad():
             results = function(*(capture.new(array, getattr(torch, array.dtype.name)) for array in arrays))
         return [capture.value(result) for result in (results if isinstance(results, tuple | list) else [results])]

@@ -130,8 +130,8 @@ class WholeCache(cache.KVCache):
 
 
 class PythonRankEmbedding(linear.ParallelEmbedding):
-    def forward(self, ids, dtype):
-        return super().forward(ids + torch.distributed.get_rank(), dtype)
+    def forward(self, ids):
+        return super().forward(ids + torch.distributed.get_rank())
 
 
 def swap(path, cls):

@@ -27,7 +27,6 @@ class Decoder(nn.Module):
         vocab, width, dtype = config.vocab_size, config.hidden_size, neuron_config.torch_dtype
         self.vocab, self.ranks, self.length = vocab, neuron_config.tp_degree, neuron_config.sequence_length
         self.tied = config.tie_word_embeddings
-        self.activation_dtype = dtype
 
         self.embed_tokens = ParallelEmbedding(vocab, width, self.ranks, neuron_config.vocab_parallel, dtype)
         self.rotary = RotaryTable(config.rope, self.length)
@@ -66,18 +65,19 @@ class Decoder(nn.Module):
             hidden = self.last_hidden.index_select(0, picks)
             # To the tracer, a buffer that is read and not rebound is a weight.
             self.last_hidden = self.last_hidden.index_put((picks,), hidden)
-            return (self.logits(hidden.to(self.activation_dtype)),)
+            return (self.logits(hidden),)
 
         assert input_ids is not None and rows is not None and attended is not None
         batch, tokens = input_ids.shape
         step = Step.of(rows, tokens, len(attended), spare=self.length)
         angles = self.rotary(step.positions, step.totals)
-        hidden = self.embed_tokens(input_ids, self.activation_dtype)
+        # The residual stream is float32 in every model: in bf16, its roundings would be two thirds of all the error.
+        hidden = self.embed_tokens(input_ids).float()
         for layer in self.layers:
             hidden = layer(hidden, angles, step)
 
         hidden = hidden.flatten(0, 1)
-        self.last_hidden = self.last_hidden.index_put((ops.counting(batch * tokens, rows),), hidden.float())
+        self.last_hidden = self.last_hidden.index_put((ops.counting(batch * tokens, rows),), hidden)
         if tokens > 1:
             one = ops.constant(1, rows)
             first = ops.counting(batch, rows) * ops.constant(tokens, rows)

@@ -86,13 +86,13 @@ class ParallelEmbedding(Matrix):
     def computed(self, ranks: int) -> dict[str, Tensor]:
         return {} if self.rank is None else {"rank": torch.arange(ranks, dtype=torch.int32)[:, None]}
 
-    def forward(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
+    def forward(self, ids: Tensor) -> Tensor:
         """ids: [batch, tokens]. Returns [batch, tokens, width]."""
         if self.rank is None:
-            rows = ops.embedding(ids, self.weight, dtype)
+            rows = ops.embedding(ids, self.weight)
             return rows if self.ranks == 1 else ops.all_gather(rows)[..., : self.shape[1]]
         zero, held = ops.constant(0, ids), ops.constant(self.split.local, ids)
         ids = ids - self.rank * held
         mine = (ids >= zero) & (ids < held)
-        rows = ops.embedding(torch.where(mine, ids, zero), self.weight, dtype)
+        rows = ops.embedding(torch.where(mine, ids, zero), self.weight)
         return ops.all_reduce(torch.where(mine[..., None], rows, ops.constant(0, rows)))

@@ -74,14 +74,14 @@ def repeat(count: int, body: Callable[..., tuple[Tensor, ...]], *carried: Tensor
 
 @replaceable
 def linear(x: Tensor, weight: Tensor) -> Tensor:
-    """x: [..., in], weight: [out, in]. The result has the type of `x`."""
-    return x @ weight.to(x.dtype).t()
+    """x: [..., in], weight: [out, in]. The product is made in the weight's type, or a wider one."""
+    return x.to(weight.dtype) @ weight.t()
 
 
 @replaceable
-def embedding(ids: Tensor, table: Tensor, dtype: torch.dtype) -> Tensor:
+def embedding(ids: Tensor, table: Tensor) -> Tensor:
     """ids: [...], table: [rows, width]."""
-    return table.index_select(0, ids.flatten()).to(dtype).view(*ids.shape, -1)
+    return table.index_select(0, ids.flatten()).view(*ids.shape, -1)
 
 
 @replaceable

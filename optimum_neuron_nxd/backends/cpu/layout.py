@@ -31,7 +31,7 @@ class Layout:
     """Each array is the ranks' tensors joined along dimension 0, in the order of the model's own lists."""
 
     def __init__(self, program: Program, kernels: bool, as_on_neuron: bool = False) -> None:
-        """`as_on_neuron` gives up speed for likeness: activations in the model's own type, and no loops."""
+        """`as_on_neuron` gives up speed for likeness: products in the model's own type, and no loops."""
         self.program, self.kernels, self.as_on_neuron = program, kernels, as_on_neuron
         self.ranks = program.neuron_config.tp_degree
         self.mesh = devices.mesh(self.ranks)
@@ -48,8 +48,6 @@ class Layout:
     def build(self) -> Decoder:
         model = self.program.build()
         model.share_tied_table()
-        if not self.as_on_neuron:
-            model.activation_dtype = torch.float32  # few processors multiply 16-bit floats
         return model
 
     def _type(self, shape: tuple[int, ...], dtype: np.dtype) -> jax.ShapeDtypeStruct:

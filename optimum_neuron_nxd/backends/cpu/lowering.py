@@ -57,9 +57,9 @@ def lower(layout: Layout, graph: Graph) -> Exported:
             capture.bind(buffer, layout.state_value(name, buffer, array))
         for name, array in inputs.items():
             capture.bind(examples[name], array)
-        replacements = {**primitives.in_xla(capture)}
-        if layout.as_on_neuron:
-            del replacements[ops.repeat]
+        replacements = {**primitives.collectives(capture)}
+        if not layout.as_on_neuron:
+            replacements |= primitives.suited_to_xla(capture)
         if layout.kernels:
             replacements |= primitives.kernels(capture, layout.ranks)
         with capture, ops.replaced(replacements):

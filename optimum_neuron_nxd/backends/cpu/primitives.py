@@ -17,13 +17,22 @@ from optimum_neuron_nxd.layers import cache, ops, rotary, sampler
 AXIS = "ranks"
 
 
-def in_xla(capture: Capture) -> ops.Replacements:
+def collectives(capture: Capture) -> ops.Replacements:
     def all_reduce(x: Tensor) -> Tensor:
         return capture.new(lax.psum(capture.value(x), AXIS), x.dtype)
 
     def all_gather(x: Tensor) -> Tensor:
         return capture.new(lax.all_gather(capture.value(x), AXIS, axis=x.ndim - 1, tiled=True), x.dtype)
 
+    return {ops.all_reduce: all_reduce, ops.all_gather: all_gather}
+
+
+def _wide_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """Few processors multiply 16-bit floats. In this form XLA widens the weight as it reads it."""
+    return x.float() @ weight.float().t()
+
+
+def suited_to_xla(capture: Capture) -> ops.Replacements:
     def repeat(count: int, body: Callable[..., tuple[Tensor, ...]], *carried: Tensor) -> tuple[Tensor, ...]:
         """A loop, because XLA takes seconds to compile the sampler's steps one by one."""
 
@@ -35,7 +44,7 @@ def in_xla(capture: Capture) -> ops.Replacements:
 
         return tensors(lax.fori_loop(0, count, step, list(map(capture.value, carried))))
 
-    return {ops.all_reduce: all_reduce, ops.all_gather: all_gather, ops.repeat: repeat}
+    return {ops.repeat: repeat, ops.linear: _wide_linear}
 
 
 def kernels(capture: Capture, ranks: int) -> ops.Replacements:
@@ -57,14 +66,15 @@ def kernels(capture: Capture, ranks: int) -> ops.Replacements:
     def linear(x: Tensor, weight: Tensor) -> Tensor:
         panels = capture.held(weight)
         if not isinstance(panels, Panels):
-            return x @ weight.to(x.dtype).t()
-        return result(call("linear", floats([*x.shape[:-1], panels.rows]), wide(x), panels.array), x.dtype)
+            return _wide_linear(x, weight)
+        return result(call("linear", floats([*x.shape[:-1], panels.rows]), wide(x), panels.array), torch.float32)
 
-    def embedding(ids: Tensor, table: Tensor, dtype: torch.dtype) -> Tensor:
+    def embedding(ids: Tensor, table: Tensor) -> Tensor:
         panels = capture.held(table)
         if not isinstance(panels, Panels):
-            return table[ids].to(dtype)
-        return result(call("embedding", floats([*ids.shape, table.shape[1]]), capture.value(ids), panels.array), dtype)
+            return table[ids]
+        rows = call("embedding", floats([*ids.shape, table.shape[1]]), capture.value(ids), panels.array)
+        return result(rows, torch.float32)
 
     def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return result(call("rms_norm", floats(x.shape), wide(x), capture.value(weight), eps=np.float32(eps)), x.dtype)
