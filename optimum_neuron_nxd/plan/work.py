@@ -45,7 +45,7 @@ class RankShape:
             ranks=model.ranks,
             hidden=model.last_hidden.shape[1],
             vocab=model.vocab,
-            itemsize=model.activation_dtype.itemsize,
+            itemsize=model.norm.weight.dtype.itemsize,
             weight_bytes=weight_bytes(model.layers) + weight_bytes(model.lm_head),
             layer_products=sum(weight.numel() for weight in model.layers.parameters() if weight.ndim > 1),
             head_products=model.lm_head.weight.numel(),
