@@ -1,0 +1,121 @@
+"""The files of an export that an endpoint needs, and whether they will start on an instance type."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from optimum_neuron_nxd import hardware
+from optimum_neuron_nxd.checkpoint.checkpoint import Checkpoint
+from optimum_neuron_nxd.checkpoint.source import Source
+from optimum_neuron_nxd.errors import CheckpointError, InputError
+from optimum_neuron_nxd.export.exported import read_program
+from optimum_neuron_nxd.plan.fit import advice, obstacles_on
+from optimum_neuron_nxd.plan.memory import PROCESS, Memory
+from optimum_neuron_nxd.plan.program import Program
+from optimum_neuron_nxd.report import gigabytes, logger
+from optimum_neuron_nxd.store import compiled
+from optimum_neuron_nxd.store.folder import COMPILED, NEURON_CONFIG
+from optimum_neuron_nxd.store.identity import identity
+
+NEURON_TYPES = [name for name in hardware.INSTANCES if name != "trn2.3xlarge"]  # which only EC2 offers
+_CPU_TYPE = re.compile(r"(?P<series>[cmrt])\d[a-z]*\.(?P<size>medium|large|(?P<times>\d*)xlarge)")
+_GIB_PER_VCPU = {"c": 2, "m": 4, "r": 8, "t": 4}
+# These depend on the image, which we cannot see into.
+_OF_THE_IMAGE = ("compiler", "flags", "graph code")
+
+
+@dataclass(frozen=True)
+class Artifact:
+    instance_type: str  # without SageMaker's `ml.`
+    batch_size: int
+    files: dict[str, Path]  # by their paths in the export
+
+    @property
+    def size(self) -> int:
+        return sum(path.stat().st_size for path in self.files.values())
+
+
+def inspect(folder: str | os.PathLike[str], instance_type: str | None) -> Artifact:
+    """Refuses what would otherwise fail on an instance that is being paid for."""
+    source = Source(folder)
+    if (home := source.local) is None:
+        raise InputError(f"There is no folder {folder}. Give the folder of an export; download one that is on the Hub.")
+    program = read_program(source)
+    instance = _instance(instance_type, program.neuron_config.target)
+    checkpoint, model = Checkpoint.open(source), program.build()
+    program.convert(model, checkpoint.tensors)
+    if not checkpoint.has_tokenizer:
+        raise CheckpointError(f"{folder} has no tokenizer, which the server needs. Add one with save_pretrained().")
+
+    weights, memory = sorted(home.glob("*.safetensors")), Memory.of(program, model)
+    if instance in NEURON_TYPES:
+        if obstacles := obstacles_on(instance, memory):
+            raise InputError(
+                f"{folder} does not fit ml.{instance}: {'; '.join(obstacles.values())}. {advice(program, instance)} "
+                "Other shapes or another tensor parallel size need a new export."
+            )
+        graphs = _neuron_graphs(home, program, instance)
+    else:
+        _check_host(instance, sum(path.stat().st_size for path in weights) + memory.ranks * memory.state + PROCESS)
+        graphs = [path for place, manifest in _shipped(home, "cpu") for path in _files(place, manifest)]
+    small = [home / name for name in (NEURON_CONFIG, *checkpoint.companions)]
+    paths = [*small, *home.glob("*.safetensors.index.json"), *graphs, *weights]
+    files = {path.relative_to(home).as_posix(): path for path in paths if path.is_file()}
+    return Artifact(instance, program.neuron_config.batch_size, files)
+
+
+def _instance(asked: str | None, target: str | None) -> str:
+    if asked is None and target not in NEURON_TYPES:
+        raise InputError("The export names no size of instance. Give instance_type, such as ml.inf2.xlarge.")
+    name = str(target if asked is None else asked).strip().lower().removeprefix("ml.")
+    if name not in NEURON_TYPES and not _CPU_TYPE.fullmatch(name):
+        raise InputError(
+            f"Cannot deploy to the instance type {asked!r}. Choose from ml.{', ml.'.join(NEURON_TYPES)}, or for the "
+            "CPU image a c, m, r or t type such as ml.c7i.2xlarge."
+        )
+    return name
+
+
+def _check_host(instance: str, needed: int) -> None:
+    """A CPU type's memory follows from its name."""
+    parts = _CPU_TYPE.fullmatch(instance)
+    assert parts is not None
+    vcpus = {"medium": 1, "large": 2}.get(parts["size"]) or 4 * int(parts["times"] or 1)
+    if needed > (memory := vcpus * _GIB_PER_VCPU[parts["series"]] * hardware.GIB):
+        raise InputError(
+            f"The export does not fit ml.{instance}: it needs an estimated {gigabytes(needed)} of memory, and that has "
+            f"{gigabytes(memory)}. Choose a larger instance_type, or export with smaller shapes."
+        )
+
+
+def _neuron_graphs(home: Path, program: Program, instance: str) -> list[Path]:
+    from optimum_neuron_nxd.backends.neuron.backend import NeuronBackend
+
+    wanted = identity(program, NeuronBackend(instance))
+    reasons = []
+    for place, manifest in _shipped(home, "neuron"):
+        theirs = {name: value for name, value in manifest.identity.items() if name in _OF_THE_IMAGE}
+        if faults := compiled.objections(place, wanted | theirs):
+            reasons.append(faults)
+            continue
+        if theirs.get("graph code") != wanted["graph code"]:
+            logger.warning(
+                "Another release of optimum-neuron-nxd compiled these graphs. The image must hold that release, or "
+                "it will compile again while it starts."
+            )
+        return _files(place, manifest)
+    why = f" ({'; '.join(min(reasons, key=len))})" if reasons else ""
+    raise InputError(
+        f"{home} has no Neuron graphs for ml.{instance}{why}, and compiling there would overrun SageMaker's start-up "
+        f"limit. Export with --instance_type {instance} on a host with the Neuron SDK, or in the Neuron image."
+    )
+
+
+def _shipped(home: Path, backend: str) -> list[tuple[Path, compiled.Manifest]]:
+    manifests = {place: compiled.read_manifest(place) for place in sorted((home / COMPILED).glob("*/"))}
+    return [(place, found) for place, found in manifests.items() if found and found.identity.get("backend") == backend]
+
+
+def _files(place: Path, manifest: compiled.Manifest) -> list[Path]:
+    return [place / name for name in (compiled.MANIFEST, *manifest.files)]

@@ -1,0 +1,50 @@
+"""Reaching AWS through boto3, and its failures as ours."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from optimum_neuron_nxd.errors import InputError, NeuronError
+
+
+class DeploymentError(NeuronError, RuntimeError):
+    """AWS refused a request or could not be reached, or an endpoint did not start."""
+
+
+@dataclass(frozen=True)
+class Clients:
+    region: str
+    s3: Any
+    sagemaker: Any
+    scaling: Any
+
+
+def connect(region: str | None, session: Any) -> Clients:
+    try:
+        import boto3
+        from botocore.config import Config
+    except ImportError:
+        raise DeploymentError(
+            "Deploying needs boto3. Install the sagemaker extra: `pip install '.[sagemaker]'` in a clone."
+        ) from None
+    with attempting("set up boto3"):
+        session = session or boto3.Session()
+        if not (region := region or session.region_name):
+            raise InputError("No AWS region is set. Give region, or set AWS_DEFAULT_REGION.")
+        config = Config(region_name=region, retries={"mode": "standard"})
+        services = ("s3", "sagemaker", "application-autoscaling")
+        return Clients(region, *(session.client(service, region, config=config) for service in services))
+
+
+@contextlib.contextmanager
+def attempting(what: str) -> Iterator[None]:
+    from boto3.exceptions import Boto3Error
+    from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
+
+    try:
+        yield
+    except NoCredentialsError:
+        raise DeploymentError("No AWS credentials were found. Run `aws configure`, or set AWS_PROFILE.") from None
+    except (Boto3Error, BotoCoreError, ClientError) as error:
+        raise DeploymentError(f"Could not {what}: {error}") from error

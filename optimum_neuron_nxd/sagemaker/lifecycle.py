@@ -1,0 +1,146 @@
+"""`deploy` and `delete`."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from optimum_neuron_nxd.errors import InputError, NeuronError
+from optimum_neuron_nxd.report import logger
+from optimum_neuron_nxd.sagemaker import resources, storage
+from optimum_neuron_nxd.sagemaker.artifact import Artifact, inspect
+from optimum_neuron_nxd.sagemaker.aws import Clients, DeploymentError, attempting, connect
+from optimum_neuron_nxd.sagemaker.blueprint import UPLOAD_TAG, Deployment, Options, check_name, draw_up
+
+
+def deploy(
+    folder: str | os.PathLike[str],
+    *,
+    image: str,
+    role: str,
+    s3_uri: str,
+    instance_type: str | None = None,
+    name: str | None = None,
+    instance_count: int = 1,
+    max_instance_count: int | None = None,
+    target_concurrency: int | None = None,
+    network_isolation: bool = False,
+    subnets: Sequence[str] = (),
+    security_groups: Sequence[str] = (),
+    env: Mapping[str, str] | None = None,
+    ami: str | None = None,
+    volume_size: int | None = None,
+    startup_timeout: int = 1800,
+    download_timeout: int = 1800,
+    region: str | None = None,
+    session: Any = None,
+    dry_run: bool = False,
+) -> Deployment:
+    """Upload the export in `folder`, and return once an endpoint serves it. If that fails, nothing is left behind.
+
+    `name` defaults to the folder's, and `instance_type` to the export's. `max_instance_count` turns autoscaling on.
+    `session` is a `boto3.Session`. With `dry_run`, the export and the options are checked and AWS is not called.
+    """
+    options = Options(
+        name=default_name(folder) if name is None else name,
+        image=image,
+        role=role,
+        s3_uri=s3_uri,
+        instance_count=instance_count,
+        max_instance_count=max_instance_count,
+        target_concurrency=target_concurrency,
+        network_isolation=network_isolation,
+        subnets=subnets,
+        security_groups=security_groups,
+        env={} if env is None else env,
+        ami=ami,
+        volume_size=volume_size,
+        startup_timeout=startup_timeout,
+        download_timeout=download_timeout,
+    )
+    artifact = inspect(folder, instance_type)
+    deployment = draw_up(artifact, options)
+    if dry_run:
+        return deployment
+    aws = connect(region, session)
+    _check_account(aws, deployment)
+    try:
+        _create(aws, deployment, artifact)
+    except BaseException:
+        _roll_back(aws, deployment)
+        raise
+    return deployment
+
+
+def delete(name: str, *, region: str | None = None, session: Any = None) -> None:
+    """Delete the endpoint `name` and all else that `deploy` created for it, and nothing that it did not."""
+    check_name(name)
+    aws = connect(region, session)
+    found = resources.existing(aws, name)
+    if not found:
+        raise InputError(f"Nothing named {name} is deployed in {aws.region}. Check name and region.")
+    if foreign := [kind for kind, tags in found.items() if UPLOAD_TAG not in tags]:
+        # Someone's endpoint may be using our model, so ours stay too.
+        raise InputError(f"deploy did not create the {' or '.join(foreign)} named {name}, so nothing is deleted.")
+    for place in dict.fromkeys(tags[UPLOAD_TAG] for tags in found.values()):
+        resources.remove(aws, name, place)
+
+
+def default_name(folder: str | os.PathLike[str]) -> str:
+    words = re.findall(r"[a-zA-Z0-9]+", Path(folder).expanduser().resolve().name)
+    if not words:
+        raise InputError(f"{folder} gives no name for the endpoint. Give name.")
+    return "-".join(words)[:63].rstrip("-")
+
+
+def _check_account(aws: Clients, deployment: Deployment) -> None:
+    """What can be known before a long upload."""
+    name, (variant,) = deployment.name, deployment.requests["create_endpoint_config"]["ProductionVariants"]
+    fields = aws.sagemaker.meta.service_model.shape_for("ProductionVariant").members
+    for option, field in (("instance_type", "InstanceType"), ("ami", "InferenceAmiVersion")):
+        if field in variant and variant[field] not in fields[field].enum:
+            raise InputError(
+                f"SageMaker has no {option} {variant[field]} that boto3 knows. Correct it, or upgrade boto3."
+            )
+    taken = list(resources.existing(aws, name))
+    if "register_scalable_target" in deployment.requests and resources.is_scaled(aws, name):
+        taken.append("autoscaling target")
+    if taken:
+        raise InputError(
+            f"The name {name} is in use in {aws.region} ({', '.join(taken)}), and nothing is replaced. Give another "
+            f"name, or remove an earlier deployment with `{_delete_command(aws, name)}`."
+        )
+    storage.check_bucket(aws, deployment.model_data)
+
+
+def _create(aws: Clients, deployment: Deployment, artifact: Artifact) -> None:
+    name = deployment.name
+    storage.upload(aws, deployment.model_data, artifact)
+    for call, request in deployment.requests.items():
+        logger.info(f"Calling {call} for {name}")
+        with attempting(call.replace("_", " ")):
+            getattr(aws.scaling if "ScalableDimension" in request else aws.sagemaker, call)(**request)
+        if call == "create_endpoint":  # only an endpoint in service can be scaled
+            endpoint = resources.settled(aws, name) or {"EndpointStatus": "deleted"}
+            if endpoint["EndpointStatus"] != "InService":
+                reason = endpoint.get("FailureReason") or f"it is {endpoint['EndpointStatus']}"
+                raise DeploymentError(
+                    f"The endpoint {name} did not start: {reason.rstrip('. ')}. If its container ran, the output is "
+                    f"in the CloudWatch log group /aws/sagemaker/Endpoints/{name}."
+                )
+
+
+def _roll_back(aws: Clients, deployment: Deployment) -> None:
+    logger.warning(f"Removing what was created for {deployment.name}. An endpoint has to finish starting first.")
+    try:
+        resources.remove(aws, deployment.name, deployment.model_data)
+    except (NeuronError, KeyboardInterrupt) as error:  # the first failure is the one to raise
+        logger.warning(
+            f"The clean-up did not finish ({str(error) or 'interrupted'}). What is left may be billed: run "
+            f"`{_delete_command(aws, deployment.name)}`, and see that {deployment.model_data} is empty."
+        )
+
+
+def _delete_command(aws: Clients, name: str) -> str:
+    return f"optimum-cli neuron deploy --delete --name {name} --region {aws.region}"
