@@ -1,0 +1,39 @@
+"""`optimum-cli neuron serve`."""
+
+import argparse
+import os
+import signal
+import sys
+
+from optimum_neuron_nxd.cli.flags import flag
+from optimum_neuron_nxd.errors import InputError
+from optimum_neuron_nxd.serving.settings import OPTIONS, resolve
+
+HELP = "Serve a model over HTTP, in the OpenAI, TGI and SageMaker protocols"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("positional_model", nargs="?", metavar="MODEL", help="the same as --model")
+    for option in OPTIONS:
+        # Values stay text here, so that a flag and its variable are read by the same code.
+        kind = {"action": "store_const", "const": "true"} if option.is_switch else {}
+        flag(parser, option.name, *["-m"] * (option.name == "model"), help=option.help, **kind)
+        for alias in option.aliases:
+            flag(parser, alias, help=f"the same as --{option.name}")
+
+
+def run(args: argparse.Namespace) -> None:
+    flags = dict(vars(args))
+    if args.positional_model is not None:
+        if args.model not in (None, args.positional_model):
+            raise InputError(f"Two models are named, {args.positional_model} and {args.model}. Give one.")
+        flags["model"] = args.positional_model
+    settings = resolve(flags, os.environ)
+    # A container's first process ignores a signal that has no handler, and loading can take minutes.
+    previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    try:
+        from optimum_neuron_nxd.serving.server import serve
+
+        serve(settings)
+    finally:
+        signal.signal(signal.SIGTERM, previous)

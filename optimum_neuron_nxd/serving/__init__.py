@@ -1,0 +1,1 @@
+"""The HTTP server: the OpenAI, TGI and SageMaker protocols over one engine."""

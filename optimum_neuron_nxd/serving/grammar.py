@@ -1,0 +1,86 @@
+"""Constrained output: llguidance says which tokens may come next, and the host's sampler keeps to them."""
+
+import json
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from optimum_neuron_nxd.serving import limits
+from optimum_neuron_nxd.serving.fields import Refusal
+
+# With free white space, a model that does not want to go on fills its reply with it.
+_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+def json_rule(schema: dict[str, Any]) -> str:
+    """A Lark expression for the JSON that `schema` describes."""
+    return "%json " + json.dumps(schema | {"x-guidance": _LAYOUT}, ensure_ascii=False)
+
+
+def of_schema(schema: dict[str, Any]) -> str:
+    return f"start: {json_rule(schema)}"
+
+
+def of_regex(pattern: str) -> str:
+    return LLMatcher.grammar_from_regex(pattern)
+
+
+class Guide:
+    """One sequence's `Request.processor`."""
+
+    def __init__(self, matcher: LLMatcher, ends: Sequence[int]) -> None:
+        self._matcher, self._ends, self._seen = matcher, list(ends), 0
+
+    def copy(self) -> "Guide":
+        return Guide(self._matcher.deep_copy(), self._ends)
+
+    def __call__(self, generated: Sequence[int], scores: np.ndarray) -> np.ndarray:
+        self._matcher.consume_tokens(list(generated[self._seen :]))
+        self._seen = len(generated)
+        allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)[: len(scores)] > 0
+        if self._matcher.is_error():
+            raise Refusal(f"The grammar cannot be followed any further: {_reason(self._matcher)}")
+        allowed[self._ends] = allowed[self._ends[0]]
+        return np.where(allowed, scores, -np.inf)
+
+
+class Grammars:
+    def __init__(self, tokenizer: Any, vocab: int, stop_ids: frozenset[int]) -> None:
+        self._tokenizer, self._vocab, self._ends = tokenizer, vocab, sorted(stop_ids)
+        self._lock = threading.Lock()
+        self._trie: LLTokenizer | None = None
+
+    def compile(self, grammar: str, param: str) -> Guide:
+        if len(grammar) > limits.GRAMMAR_CHARACTERS:
+            raise Refusal(f"{param} is longer than {limits.GRAMMAR_CHARACTERS} characters.", param)
+        matcher = LLMatcher(self._tokens(), grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        if not matcher.is_error():
+            matcher.compute_logit_bias()  # the first mask is the dearest, and here it delays nobody else
+        if matcher.is_error():
+            raise Refusal(f"{param} cannot be enforced: {_reason(matcher)}", param)
+        return Guide(matcher, self._ends)
+
+    def literal(self, text: str) -> str:
+        """A Lark expression for `text`. llguidance never matches an added token against a string."""
+        token = self._tokenizer.get_added_vocab().get(text)
+        return f"<[{token}]>" if token is not None and self._tokens().is_special_token(token) else json.dumps(text)
+
+    def _tokens(self) -> LLTokenizer:
+        """Built on first use: it takes a second or so, and many servers never need it."""
+        with self._lock:
+            if self._trie is None:
+                if not self._ends:
+                    raise Refusal("Constrained output needs an end-of-sequence token, and this model has none.")
+                size = max(self._vocab, len(self._tokenizer))
+                try:
+                    self._trie = LLTokenizer(self._tokenizer.backend_tokenizer.to_str(), size, self._ends[0])
+                except ValueError as error:
+                    raise Refusal(f"Constrained output does not work with this tokenizer: {error}") from None
+            return self._trie
+
+
+def _reason(matcher: LLMatcher) -> str:
+    return matcher.get_error().strip().partition("\n")[0][:300]

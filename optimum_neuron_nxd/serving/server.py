@@ -1,0 +1,88 @@
+"""Listening, and stopping in good order."""
+
+import asyncio
+import gc
+import socket
+
+import uvicorn
+
+from optimum_neuron_nxd.engine.request import Request
+from optimum_neuron_nxd.errors import InputError
+from optimum_neuron_nxd.report import logger
+from optimum_neuron_nxd.serving.app import create_app
+from optimum_neuron_nxd.serving.loading import load
+from optimum_neuron_nxd.serving.served import Served
+from optimum_neuron_nxd.serving.service import Service
+from optimum_neuron_nxd.serving.settings import Settings
+
+_LAST_WORDS = 2  # seconds for the errors of aborted requests to reach their clients
+_KEEP_ALIVE = 75  # longer than load balancers keep an idle connection, so that they never reuse one that is closing
+
+
+class Server(uvicorn.Server):
+    """Made on the event loop that it will run on."""
+
+    def __init__(self, served: Served, settings: Settings) -> None:
+        self.service, self._drain = Service(served), settings.drain_seconds
+        config = uvicorn.Config(
+            create_app(self.service, settings.api_key),
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            timeout_keep_alive=_KEEP_ALIVE,
+            timeout_graceful_shutdown=self._drain + _LAST_WORDS,
+        )
+        super().__init__(config)
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        served = self.service.served
+        for listener in sockets or ():
+            host, port = listener.getsockname()[:2]
+            logger.info(
+                f"Serving {served.name} on http://{f'[{host}]' if ':' in host else host}:{port} "
+                f"(batch size {served.engine.batch_size}, sequence length {served.engine.length})"
+            )
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        logger.info(f"Stopping. Requests under way have {self._drain} s to finish.")
+        asyncio.get_running_loop().call_later(self._drain, self.service.abort)
+        try:
+            await super().shutdown(sockets)
+        finally:
+            self.service.close()
+
+
+def bind(host: str, port: int) -> socket.socket:
+    try:
+        # asyncio switches Nagle's delay off only on a socket that names TCP as its protocol.
+        family, kind, protocol, _, address = socket.getaddrinfo(host, port, 0, socket.SOCK_STREAM, socket.IPPROTO_TCP)[
+            0
+        ]
+        listener = socket.socket(family, kind, protocol)
+        try:
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listener.bind(address)
+        except OSError:
+            listener.close()
+            raise
+    except OSError as error:
+        raise InputError(f"Cannot listen on {host}, port {port}: {error.strerror}. Set --host or --port.") from None
+    return listener
+
+
+def serve(settings: Settings) -> None:
+    # Bound first, so that a taken port is reported before a long export. It refuses connections until all is ready.
+    with bind(settings.host, settings.port) as listener:
+        served = load(settings)
+        list(served.engine.run([Request([0], 1)]))  # a model that cannot run must never pass /ping
+        served.engine.forget()
+        # A full collection would walk all of torch's and JAX's objects, with every stream waiting.
+        gc.collect()
+        gc.freeze()
+
+        async def run() -> None:
+            await Server(served, settings).serve([listener])
+
+        asyncio.run(run())

@@ -1,0 +1,166 @@
+"""Between the event loop and the engine's thread."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from optimum_neuron_nxd.engine.request import Output, Scored
+from optimum_neuron_nxd.engine.worker import Ticket, Worker
+from optimum_neuron_nxd.errors import BackendError, OverloadedError
+from optimum_neuron_nxd.serving.exchange import Finish, Piece, Task
+from optimum_neuron_nxd.serving.metrics import Metrics
+from optimum_neuron_nxd.serving.served import Served
+from optimum_neuron_nxd.serving.text import Detokenizer, StopStrings
+
+Result = TypeVar("Result")
+_THREADS = 4
+
+
+class Generation:
+    """The pieces of one task, as they come."""
+
+    def __init__(self, choices: int) -> None:
+        self.started = time.perf_counter()
+        self._unfinished = choices
+        self._pieces: list[Piece] = []
+        self._error: Exception | None = None
+        self._news = asyncio.Event()
+
+    def add(self, piece: Piece) -> None:
+        self._pieces.append(piece)
+        self._unfinished -= piece.finish is not None
+        self._news.set()
+
+    def fail(self, error: Exception) -> None:
+        self._error = error
+        self._news.set()
+
+    def __aiter__(self) -> "Generation":
+        return self
+
+    async def __anext__(self) -> list[Piece]:
+        """All that has come since the last call, so that a reader that lags catches up in one write."""
+        while not self._pieces:
+            if self._error:
+                raise self._error
+            if not self._unfinished:
+                raise StopAsyncIteration
+            self._news.clear()
+            await self._news.wait()
+        pieces, self._pieces = self._pieces, []
+        return pieces
+
+
+class _Choice:
+    """Turns one sequence's outputs into pieces."""
+
+    def __init__(self, generation: Generation, index: int, task: Task, served: Served) -> None:
+        self.generation, self._index = generation, index
+        self._least, self._count = task.requests[index].min_new_tokens, 0
+        self._text = Detokenizer(served.vocabulary, task.hidden, task.starts_text)
+        self._stops = StopStrings(task.stops, task.keep_stop)
+        self._prompt: list[Scored] | None = []
+
+    def read(self, output: Output) -> Piece | None:
+        if self._prompt is not None:
+            self._prompt += output.prompt
+        if output.new is None and output.finish_reason is None:
+            return None
+        self._count += 1
+        finish: Finish | None = None
+        text = self._text.push(output.new.token) if output.new and output.finish_reason != "stop" else ""
+        if output.finish_reason:
+            finish = "eos_token" if output.finish_reason == "stop" else "length"
+            text += self._text.flush()
+        if self._count > self._least:
+            text, stopped = self._stops.push(text)
+            finish = "stop_sequence" if stopped else finish
+        if finish:
+            text += self._stops.flush()
+        prompt, self._prompt = self._prompt, None
+        return Piece(self._index, text, output.new, finish, prompt, output.job.reused)
+
+
+class Service:
+    """Made and used on the event loop."""
+
+    def __init__(self, served: Served) -> None:
+        self.served, self.metrics = served, Metrics(served.engine)
+        self._loop = asyncio.get_running_loop()
+        self._choices: dict[Ticket, _Choice] = {}
+        self._threads = ThreadPoolExecutor(_THREADS, "request")
+        self._preparing = 0
+        self._ended: Exception | None = None
+        self._worker = Worker(served.engine, self._hand_over, served.capacity - served.engine.batch_size)
+
+    @property
+    def healthy(self) -> bool:
+        return self._worker.alive and self._ended is None
+
+    async def aside(self, work: Callable[..., Result], *arguments: Any) -> Result:
+        """Run on another thread what would stall the streams and /ping."""
+        return await self._loop.run_in_executor(self._threads, work, *arguments)
+
+    async def prepare(self, work: Callable[..., Result], *arguments: Any) -> Result:
+        """`aside`, for requests that are not in the engine's queue yet and so need a bound of their own."""
+        if self._preparing >= self.served.capacity + _THREADS:
+            raise OverloadedError("Too many requests are waiting to be read. Try again shortly.")
+        self._preparing += 1
+        try:
+            return await self.aside(work, *arguments)
+        finally:
+            self._preparing -= 1
+
+    @contextlib.contextmanager
+    def generate(self, task: Task) -> Iterator[Generation]:
+        """Leaving the block frees the task's slots."""
+        if self._ended:
+            raise self._ended
+        tickets = self._worker.submit(task.requests)
+        try:
+            generation = Generation(len(tickets))
+            for index, ticket in enumerate(tickets):
+                self._choices[ticket] = _Choice(generation, index, task, self.served)
+            yield generation
+        finally:
+            for ticket in tickets:
+                self._drop(ticket)
+
+    def abort(self) -> None:
+        """End every request with an error that its client can read."""
+        self._ended = BackendError("The server is shutting down.")
+        for ticket, choice in list(self._choices.items()):
+            choice.generation.fail(self._ended)
+            self._drop(ticket)
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._worker.close()
+
+    def _drop(self, ticket: Ticket) -> None:
+        self._choices.pop(ticket, None)
+        self._worker.cancel(ticket)
+
+    def _hand_over(self, outputs: list[tuple[Ticket, Output]]) -> None:
+        self._loop.call_soon_threadsafe(self._receive, outputs)
+
+    def _receive(self, outputs: list[tuple[Ticket, Output]]) -> None:
+        tokens = 0
+        for ticket, output in outputs:
+            if (choice := self._choices.get(ticket)) is None:
+                continue
+            if output.error:
+                choice.generation.fail(output.error)
+            elif piece := choice.read(output):
+                choice.generation.add(piece)
+                tokens += piece.token is not None
+                if piece.prompt is not None:
+                    self.metrics.first_token.observe(time.perf_counter() - choice.generation.started)
+                    self.metrics.prompt_tokens.inc(len(ticket.request.prompt))
+                    self.metrics.cached_tokens.inc(piece.reused)
+                if piece.finish:
+                    self._drop(ticket)
+        self.metrics.generated_tokens.inc(tokens)

@@ -1,0 +1,127 @@
+"""Text Generation Inference's /generate and /generate_stream."""
+
+import secrets
+from collections.abc import Iterator, Sequence
+
+from optimum_neuron_nxd.engine.request import Request, Scored
+from optimum_neuron_nxd.serving import exchange, grammar, limits
+from optimum_neuron_nxd.serving.exchange import Json, Piece, Task, finite
+from optimum_neuron_nxd.serving.fields import Fields, parse
+from optimum_neuron_nxd.serving.grammar import Guide
+from optimum_neuron_nxd.serving.served import Served
+
+_USUAL_TOKENS = 100
+_OFF = {"best_of": 1, "watermark": False, "typical_p": 1}
+
+
+def error_body(status: int, error: Exception) -> Json:
+    kind = {401: "unauthorized", 429: "overloaded"}.get(status, "validation" if status < 500 else "generation")
+    return {"error": str(error), "error_type": kind}
+
+
+class Generate:
+    def __init__(self, fields: Fields, served: Served, stream: bool | None = None) -> None:
+        """With `stream` None the body decides, as on / and /invocations, where a whole reply is a list of one."""
+        self._vocabulary, self._listed = served.vocabulary, stream is None
+        self.stream: bool = fields.take("stream", bool, default=False) if stream is None else stream
+        inputs = fields.require("inputs", str)
+        if not inputs:
+            raise fields.refusal("inputs", "is empty")
+        sample = served.defaults.get("do_sample", "parameters" not in fields)
+        parameters = fields.inner("parameters")
+        fields.finish({"stream": self.stream})
+
+        prompt = served.encode(inputs, "inputs")
+        if kept := parameters.whole("truncate", 1, 2**31):
+            prompt = prompt[-kept:]
+        seed = exchange.read_seed(parameters)
+        seed = secrets.randbits(53) if seed is None else seed  # reported, so that the reply can be had again
+        sampling = exchange.read_sampling(parameters, served, parameters.take("do_sample", bool, default=sample), seed)
+        self._seed = seed if sampling.temperature else None
+        self._before = inputs if parameters.take("return_full_text", bool) else ""
+        prefill = parameters.take("decoder_input_details", bool, default=False)
+        if prefill and self.stream:
+            raise parameters.refusal("decoder_input_details", "is not supported in a stream")
+        top = parameters.whole("top_n_tokens", 0, limits.TOP_LOGPROBS) or 0
+        self._details = parameters.take("details", bool) or prefill or (top and not self.stream)
+        asked = parameters.whole("max_new_tokens", 1, 2**31)
+        self._request = Request(
+            prompt,
+            exchange.new_tokens(served, prompt, asked, "max_new_tokens", _USUAL_TOKENS),
+            sampling,
+            served.stop_ids,
+            top_logprobs=top,
+            score_prompt=prefill,
+            processor=_read_grammar(parameters, served),
+        )
+        exchange.check_logprobs([self._request])
+        self.task = Task([self._request], served.vocabulary.special, exchange.read_stops(parameters), keep_stop=True)
+        parameters.finish(_OFF)
+        self._texts: list[str] = []
+
+    def events(self, piece: Piece) -> Iterator[Json]:
+        self._texts.append(piece.text)
+        event = {"index": len(self._texts), "token": self._new(piece), "generated_text": None, "details": None}
+        if self._request.top_logprobs:
+            event["top_tokens"] = self._top(piece)
+        if piece.finish:
+            event["generated_text"] = self._before + "".join(self._texts)
+            if self._details:
+                event["details"] = self._summary(piece, len(self._texts)) | {"input_length": len(self._request.prompt)}
+        yield event
+
+    def closing(self) -> Iterator[Json | str]:
+        return iter(())
+
+    def whole(self, choices: Sequence[Sequence[Piece]]) -> Json | list[Json]:
+        (pieces,) = choices
+        reply: Json = {"generated_text": self._before + "".join(piece.text for piece in pieces)}
+        if self._details:
+            details = {"prefill": self._prefill(pieces[0].prompt or ()), "tokens": list(map(self._new, pieces))}
+            reply["details"] = self._summary(pieces[-1], len(pieces)) | details
+            if self._request.top_logprobs:
+                reply["details"]["top_tokens"] = list(map(self._top, pieces))
+        return [reply] if self._listed else reply
+
+    def _summary(self, last: Piece, count: int) -> Json:
+        return {"finish_reason": last.finish, "generated_tokens": count, "seed": self._seed}
+
+    def _prefill(self, scored: Sequence[Scored]) -> list[Json]:
+        if not self._request.score_prompt:
+            return []
+        pairs = [(self._request.prompt[0], None), *((each.token, finite(each.logprob)) for each in scored)]
+        return [{"id": token, "text": self._text(token), "logprob": logprob} for token, logprob in pairs]
+
+    def _new(self, piece: Piece) -> Json:
+        assert piece.token is not None
+        token = self._token(*piece.token[:2])
+        # The texts of the ordinary tokens add up to the reply, even where a character spans several.
+        return token if token["special"] else token | {"text": piece.text}
+
+    def _top(self, piece: Piece) -> list[Json]:
+        assert piece.token is not None
+        return [self._token(*other) for other in piece.token.top]
+
+    def _token(self, token: int, logprob: float) -> Json:
+        special = token in self._vocabulary.special
+        return {"id": token, "text": self._text(token), "logprob": finite(logprob), "special": special}
+
+    def _text(self, token: int) -> str:
+        return self._vocabulary.bytes_of(token).decode(errors="replace")
+
+
+def _read_grammar(parameters: Fields, served: Served) -> Guide | None:
+    if "grammar" not in parameters:
+        return None
+    wanted = parameters.inner("grammar")
+    kind = wanted.choice("type", "json", "json_schema", "regex")
+    if kind == "regex":
+        rules = grammar.of_regex(wanted.require("value", str))
+    else:
+        schema = wanted.require("value", dict, str)
+        schema = parse(schema.encode()) if isinstance(schema, str) else schema
+        if kind == "json_schema" and isinstance(schema.get("schema"), dict):
+            schema = schema["schema"]
+        rules = grammar.of_schema(schema)
+    wanted.finish()
+    return served.grammars.compile(rules, "parameters.grammar")
