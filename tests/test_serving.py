@@ -173,6 +173,15 @@ def test_a_schema_binds_every_choice(http):
     assert all(json.loads(choice["message"]["content"]) in ({"c": "red"}, {"c": "blü"}) for choice in choices)
 
 
+def test_a_grammar_cannot_hold_up_the_engine(http, monkeypatch):
+    endless = {"type": "regex", "value": "x/((a{1000}){1000}){1000}"}
+    assert text_of(http, response_format=endless, max_tokens=5) == "x/aaa"
+    monkeypatch.setattr(limits, "MASK_SECONDS", -1)
+    response = http.post(COMPLETE, json={"prompt": "a", "response_format": endless})
+    assert response.status_code == 400 and "too complex" in response.text
+    assert http.get("/ping").status_code == 200
+
+
 @pytest.mark.parametrize("format", ["qwen", "llama"])
 def test_forced_tool_calls(served, format):
     named = {"messages": HELLO, "tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "dye"}}}
@@ -202,6 +211,7 @@ BAD = [
     (CHAT, {"tools": TOOLS, "tool_choice": {"function": {"name": "mow"}}}, "mow"),
     (CHAT, {"response_format": {"type": "json_object", "value": {"type": "colour"}}}, "response_format"),
     (CHAT, {"response_format": {"type": "json_object"}, "min_tokens": 3}, "min_tokens"),
+    (CHAT, {"response_format": {"type": "json", "value": {"items": {"pattern": "a?" * 2000}}}}, "regular expression"),
     (COMPLETE, {"prompt": ""}, "empty"),
     (COMPLETE, {"prompt": [tiny.VOCAB]}, "259"),
     (COMPLETE, {"prompt": [1, "a"]}, "prompt"),
@@ -276,7 +286,9 @@ def gate(served, monkeypatch):
     """The engine steps only while this is set. It records whether each step had work."""
     gate, step = threading.Event(), served.engine.step
     gate.steps = []
-    monkeypatch.setattr(served.engine, "step", lambda: (gate.wait(60), gate.steps.append(served.engine.busy), step())[2])
+    monkeypatch.setattr(
+        served.engine, "step", lambda: (gate.wait(60), gate.steps.append(served.engine.busy), step())[2]
+    )
     return gate
 
 

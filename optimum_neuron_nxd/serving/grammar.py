@@ -2,21 +2,28 @@
 
 import json
 import threading
+import time
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 
+from optimum_neuron_nxd.errors import OverloadedError
 from optimum_neuron_nxd.serving import limits
 from optimum_neuron_nxd.serving.fields import Refusal
 
 # With free white space, a model that does not want to go on fills its reply with it.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# Otherwise llguidance spells out all the text that a grammar leaves no choice about, which may be gigabytes.
+_OPTIONS = '%llguidance {"no_forcing": true}\n'
+_COMPILERS = 2  # fewer than the service's threads, so that slow schemas leave some for other requests
+_PATIENCE = 2  # seconds to wait for one
 
 
 def json_rule(schema: dict[str, Any]) -> str:
     """A Lark expression for the JSON that `schema` describes."""
+    _check_patterns(schema)
     return "%json " + json.dumps(schema | {"x-guidance": _LAYOUT}, ensure_ascii=False)
 
 
@@ -25,7 +32,20 @@ def of_schema(schema: dict[str, Any]) -> str:
 
 
 def of_regex(pattern: str) -> str:
-    return LLMatcher.grammar_from_regex(pattern)
+    _check_patterns({"pattern": pattern})
+    return f"start: /{regex_to_lark(pattern)}/"
+
+
+def _check_patterns(schema: Any) -> None:
+    """The time to compile one can grow with the square of its length, and cannot be interrupted."""
+    if isinstance(schema, dict):
+        keyed = schema.get("patternProperties")
+        for pattern in (schema.get("pattern"), *(keyed if isinstance(keyed, dict) else ())):
+            if isinstance(pattern, str) and len(pattern) > limits.PATTERN_CHARACTERS:
+                raise Refusal(f"A regular expression is longer than {limits.PATTERN_CHARACTERS} characters.")
+    for inner in schema.values() if isinstance(schema, dict) else schema:
+        if isinstance(inner, dict | list):
+            _check_patterns(inner)
 
 
 class Guide:
@@ -38,11 +58,14 @@ class Guide:
         return Guide(self._matcher.deep_copy(), self._ends)
 
     def __call__(self, generated: Sequence[int], scores: np.ndarray) -> np.ndarray:
+        started = time.thread_time()
         self._matcher.consume_tokens(list(generated[self._seen :]))
         self._seen = len(generated)
         allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)[: len(scores)] > 0
         if self._matcher.is_error():
             raise Refusal(f"The grammar cannot be followed any further: {_reason(self._matcher)}")
+        if time.thread_time() - started > limits.MASK_SECONDS:  # every other request waits meanwhile
+            raise Refusal(f"The grammar is too complex: one token took more than {limits.MASK_SECONDS} s.")
         allowed[self._ends] = allowed[self._ends[0]]
         return np.where(allowed, scores, -np.inf)
 
@@ -50,15 +73,21 @@ class Guide:
 class Grammars:
     def __init__(self, tokenizer: Any, vocab: int, stop_ids: frozenset[int]) -> None:
         self._tokenizer, self._vocab, self._ends = tokenizer, vocab, sorted(stop_ids)
-        self._lock = threading.Lock()
+        self._lock, self._compilers = threading.Lock(), threading.Semaphore(_COMPILERS)
         self._trie: LLTokenizer | None = None
 
     def compile(self, grammar: str, param: str) -> Guide:
         if len(grammar) > limits.GRAMMAR_CHARACTERS:
             raise Refusal(f"{param} is longer than {limits.GRAMMAR_CHARACTERS} characters.", param)
-        matcher = LLMatcher(self._tokens(), grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
-        if not matcher.is_error():
-            matcher.compute_logit_bias()  # the first mask is the dearest, and here it delays nobody else
+        tokens = self._tokens()
+        if not self._compilers.acquire(timeout=_PATIENCE):
+            raise OverloadedError("Too many grammars are being compiled. Try again shortly.")
+        try:
+            matcher = LLMatcher(tokens, _OPTIONS + grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+            if not matcher.is_error():
+                matcher.compute_logit_bias()  # the first mask is the dearest, and here it delays nobody else
+        finally:
+            self._compilers.release()
         if matcher.is_error():
             raise Refusal(f"{param} cannot be enforced: {_reason(matcher)}", param)
         return Guide(matcher, self._ends)

@@ -15,3 +15,5 @@ TOP_LOGPROBS = 20
 LOGIT_BIASES = 1024
 TOOLS = 128
 GRAMMAR_CHARACTERS = 65_536
+PATTERN_CHARACTERS = 2048
+MASK_SECONDS = 0.5  # of processor time, to find one step's allowed tokens

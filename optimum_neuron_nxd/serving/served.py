@@ -75,7 +75,8 @@ class Served:
 
 def _defaults(generation: Mapping[str, Any]) -> dict[str, Any]:
     given = {name: value for name, value in generation.items() if value is not None}
-    if unused := [name for name in given if name not in (*_DEFAULTS, *_HARMLESS) and not name.endswith("_token_id")]:
+    others = (name for name in given if name not in (*_DEFAULTS, *_HARMLESS) and not name.endswith("_token_id"))
+    if unused := [name for name in others if given[name]]:
         logger.warning(f"The server does not apply {', '.join(unused)} from generation_config.json.")
     defaults = {name: given[name] for name in _DEFAULTS if name in given}
     if defaults.get("top_k") == -1:

@@ -167,7 +167,8 @@ def _given(option: Option, flags: Mapping[str, Any], environment: Mapping[str, s
     texts = {f"--{name}": flags[name] for name in (option.name, *option.aliases) if flags.get(name) is not None}
     if not texts:
         present = (name for name in option.all_variables if name in environment)
-        texts = {name: environment[name] for name in present if environment[name] or option.is_switch}
+        empty_counts = option.is_switch or option.name == "api_key"
+        texts = {name: environment[name] for name in present if environment[name] or empty_counts}
     values = []
     for origin, text in texts.items():
         # An unset shell variable in --api-key "$KEY" must not start an open server.

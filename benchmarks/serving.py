@@ -1,0 +1,87 @@
+"""The server's tokens per second at concurrency 8, streaming, as a share of the bare engine's."""
+
+import argparse
+import json
+import re
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+
+from optimum_neuron_nxd import NeuronModelForCausalLM
+from optimum_neuron_nxd.engine.request import Request
+
+BATCH, PROMPT, TARGET = 8, 16, 0.9
+
+
+def bare_seconds(engine, prompts, count):
+    started = time.perf_counter()
+    tokens = sum(output.new is not None for _, output in engine.run([Request(prompt, count) for prompt in prompts]))
+    assert tokens == len(prompts) * count
+    return time.perf_counter() - started
+
+
+def served_seconds(port, prompts, count):
+    """Plain sockets, parsed afterwards: the client shares the machine's cores with the model."""
+    started, clients = time.perf_counter(), []
+    for prompt in prompts:
+        options = {"temperature": 0, "ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
+        body = json.dumps({"prompt": prompt, "max_tokens": count, **options})
+        head = f"POST /v1/completions HTTP/1.1\r\nhost: x\r\nconnection: close\r\ncontent-length: {len(body)}"
+        clients.append(socket.create_connection(("127.0.0.1", port)))
+        clients[-1].sendall(f"{head}\r\n\r\n{body}".encode())
+    replies = []
+    for client in clients:  # the others' events wait in the kernel's buffers meanwhile
+        with client, client.makefile("rb") as stream:
+            replies.append(stream.read())
+    seconds = time.perf_counter() - started
+    assert all(f'"completion_tokens":{count},'.encode() in reply for reply in replies), replies[0][-300:]
+    return seconds
+
+
+def port_of(server):
+    for line in server.stderr:
+        if found := re.search(r"http://127\.0\.0\.1:(\d+)", line):
+            threading.Thread(target=sys.stderr.writelines, args=[server.stderr], daemon=True).start()
+            return int(found[1])
+        print(line, end="", file=sys.stderr)
+    raise SystemExit("The server did not start.")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--tokens", type=int, default=128, help="new tokens for each request, up to 240")
+    args = parser.parse_args()
+    shapes = {"batch_size": BATCH, "sequence_length": 256, "auto_cast_type": "bf16", "backend": "cpu"}
+    model = NeuronModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", export=True, **shapes)
+    random, bare, served = np.random.default_rng(0), [], []
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(export := Path(folder) / "export")
+        flags = ["--host", "127.0.0.1", "--port", "0", "--backend", "cpu"]
+        command = [Path(sys.executable).with_name("optimum-nxd"), "serve", export, *flags]
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+            try:
+                port = port_of(server)
+                for _ in range(args.rounds + 1):  # the first warms up
+                    prompts = random.integers(100, 9999, (BATCH, PROMPT)).tolist()
+                    bare.append(BATCH * args.tokens / bare_seconds(model._exported.engine, prompts, args.tokens))
+                    served.append(BATCH * args.tokens / served_seconds(port, prompts, args.tokens))
+            finally:
+                server.terminate()
+    ratios = [ours / theirs for ours, theirs in zip(served[1:], bare[1:], strict=True)]
+    print(
+        f"Concurrency {BATCH}, cpu back end: engine {statistics.median(bare[1:]):.0f} tokens/s, server "
+        f"{statistics.median(served[1:]):.0f} tokens/s, ratio {statistics.median(ratios):.2f} "
+        f"({min(ratios):.2f} to {max(ratios):.2f} over {args.rounds} rounds; target {TARGET})"
+    )
+
+
+if __name__ == "__main__":
+    main()
