@@ -8,7 +8,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from pathlib import Path
 
@@ -48,7 +47,6 @@ def served_seconds(port, prompts, count):
 def port_of(server):
     for line in server.stderr:
         if found := re.search(r"http://127\.0\.0\.1:(\d+)", line):
-            threading.Thread(target=sys.stderr.writelines, args=[server.stderr], daemon=True).start()
             return int(found[1])
         print(line, end="", file=sys.stderr)
     raise SystemExit("The server did not start.")
@@ -75,6 +73,7 @@ def main():
                     served.append(BATCH * args.tokens / served_seconds(port, prompts, args.tokens))
             finally:
                 server.terminate()
+                print(server.communicate()[1], end="", file=sys.stderr)
     ratios = [ours / theirs for ours, theirs in zip(served[1:], bare[1:], strict=True)]
     print(
         f"Concurrency {BATCH}, cpu back end: engine {statistics.median(bare[1:]):.0f} tokens/s, server "
