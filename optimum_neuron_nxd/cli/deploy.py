@@ -62,7 +62,8 @@ def run(args: argparse.Namespace) -> None:
     if args.delete:
         delete(default_name(args.folder) if args.name is None else args.name, region=args.region)
         return
-    deployment = deploy(args.folder, name=args.name, region=args.region, **given | {"env": dict(args.env or ())})
+    given["env"] = dict(args.env or ())
+    deployment = deploy(args.folder, name=args.name, region=args.region, **given)
     if args.dry_run:
         print(json.dumps(dataclasses.asdict(deployment), indent=2))
         return

@@ -95,7 +95,8 @@ class Worker:
             ticket.job = self.engine.submit(ticket.request)
             self._tickets[ticket.job] = ticket
         for ticket in cancelled:
-            if ticket.job is not None and self._tickets.pop(ticket.job, None):
+            if ticket.job is not None and ticket.job in self._tickets:
+                del self._tickets[ticket.job]
                 self.engine.finish(ticket.job)
         return self.alive
 

@@ -105,7 +105,8 @@ def _neuron_graphs(home: Path, program: Program, instance: str) -> list[Path]:
                 "it will compile again while it starts."
             )
         return _files(place, manifest)
-    why = f" ({'; '.join(min(reasons, key=len))})" if reasons else ""
+    nearest = min(reasons or [[]], key=len)
+    why = f" ({'; '.join(nearest)})" if nearest else ""
     raise InputError(
         f"{home} has no Neuron graphs for ml.{instance}{why}, and compiling there would overrun SageMaker's start-up "
         f"limit. Export with --instance_type {instance} on a host with the Neuron SDK, or in the Neuron image."

@@ -18,7 +18,7 @@ def http_client(url: str, model: str | None, api_key: str | None) -> Client:
     try:
         parts = urlsplit(url)
         kind = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}[parts.scheme]
-        host, port = parts.hostname, parts.port or kind.default_port
+        host, port = parts.hostname, parts.port or (443 if parts.scheme == "https" else 80)
     except (KeyError, ValueError):
         host = None
     if not host or parts.query or parts.username:
