@@ -4,7 +4,7 @@ SDK_VENV ?= .venv-sdk
 BIN = $(VENV)/bin
 MODEL = HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: install demo test test-sdk lint bench
+.PHONY: install demo test test-sdk lint bench bench-peer
 
 install: $(VENV)/.installed
 
@@ -36,6 +36,14 @@ $(SDK_VENV)/.installed: pyproject.toml constraints/sdk.txt
 test-sdk: $(SDK_VENV)/.installed
 	$(SDK_VENV)/bin/pytest --numprocesses 2
 
-bench: install
-	$(BIN)/python benchmarks/speed.py
+# The peer, built for this processor. It takes minutes, and is no part of CI.
+bench-peer: install
+	CMAKE_ARGS=-DGGML_NATIVE=ON $(BIN)/pip install --no-binary llama-cpp-python llama-cpp-python gguf
+
+# TEXT names a file to measure perplexity on.
+bench: bench-peer
+	$(BIN)/python benchmarks/speed.py --write
+	$(BIN)/python benchmarks/features.py $(if $(TEXT),--text $(TEXT))
+	$(BIN)/python benchmarks/engine.py
+	$(BIN)/python benchmarks/serving.py
 	$(BIN)/python benchmarks/export_cost.py

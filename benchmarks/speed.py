@@ -1,71 +1,150 @@
-"""Decode and prefill speed through `generate`, against transformers, taking turns within one run."""
+"""Decode and prefill against llama.cpp and transformers, taking turns in one run with the same threads."""
 
 import argparse
-import itertools
+import importlib.util
+import re
+import statistics
+import tempfile
 import time
+from pathlib import Path
 
+import numpy as np
+import psutil
 import torch
-import transformers
+from checkpoints import MODELS, folder_of, write_gguf
+from contenders import BATCH, LONG, LlamaCpp, Ours, Transformers, fresh_tokens
 
-from optimum_neuron_nxd import NeuronModelForCausalLM
-
-PREFILL_TOKENS, DECODE_TOKENS = 128, 64
-
-
-class Clock:
-    """A streamer that notes when the prompt goes in and when each token comes out."""
-
-    def __init__(self):
-        self.times = []
-
-    def put(self, _):
-        self.times.append(time.perf_counter())
-
-    def end(self):
-        pass
+DOCS = Path(__file__).parents[1] / "docs"
+# In this order, so that the long prefill leaves llama.cpp its context.
+CASES = {
+    "decode 1, short": lambda engine, steps: engine.decode(1, 0, 4 * steps),
+    f"decode {BATCH}, short": lambda engine, steps: engine.decode(BATCH, 0, steps),
+    "prefill 128": lambda engine, _: engine.prefill(128),
+    f"prefill {LONG}": lambda engine, _: engine.prefill(LONG),
+    "decode 1, long": lambda engine, steps: engine.decode(1, LONG, 4 * steps),
+    f"decode {BATCH}, long": lambda engine, steps: engine.decode(BATCH, LONG, steps),
+}
 
 
-def timed(model, prompt_tokens, new_tokens, seed):
-    ids = torch.randint(100, 10000, (1, prompt_tokens), generator=torch.Generator().manual_seed(seed))
-    clock = Clock()
-    settings = {"max_new_tokens": new_tokens, "min_new_tokens": new_tokens, "do_sample": False, "streamer": clock}
-    model.generate(ids, attention_mask=torch.ones_like(ids), **settings)
-    assert len(clock.times) == 1 + new_tokens
-    return clock.times
+def others_cpu_seconds():
+    """Busy time of the machine, less our own. llama.cpp suffers far more than we do from sharing a core."""
+    return sum(psutil.cpu_times()[:3]) - sum(psutil.Process().cpu_times()[:4])
 
 
-def speeds(model, seeds):
-    """Tokens per second of decode and of prefill. Every prompt is new, so that no cache can answer for it."""
-    decode = timed(model, 1, 1 + DECODE_TOKENS, next(seeds))
-    prefill = timed(model, PREFILL_TOKENS, 1, next(seeds))
-    return DECODE_TOKENS / (decode[-1] - decode[1]), PREFILL_TOKENS / (prefill[1] - prefill[0])
+def machine_limits():
+    """Bytes read per second, and floating-point operations per second."""
+
+    def best(work):
+        times = []
+        for _ in range(10):
+            started = time.perf_counter()
+            work()
+            times.append(time.perf_counter() - started)
+        return min(times)
+
+    block, square = torch.ones(2**27), torch.rand(2048, 2048)
+    products = min(best(lambda: square @ square), best(lambda: square.numpy() @ square.numpy()))
+    return block.nbytes / best(block.sum), 2 * len(square) ** 3 / products
+
+
+def against_llama_cpp(folder, weights, work, rounds):
+    """For each case, the speeds of every round: ours, and llama.cpp's if it is installed."""
+    ours, peers = Ours(folder, weights), []
+    if importlib.util.find_spec("llama_cpp"):
+        vocab = write_gguf(folder, weights, work / "model.gguf")
+        peers = [LlamaCpp(work / "model.gguf", vocab, flash_attention) for flash_attention in (True, False)]
+        prompt = fresh_tokens(20).tolist()
+        for peer in peers:
+            assert np.corrcoef(ours.logits(prompt), peer.logits(prompt))[0, 1] > 0.98, "not the same model"
+    speeds, best_peer = {case: ([], []) for case in CASES}, {}
+    for _ in range(rounds):
+        for case, measure in CASES.items():
+            speeds[case][0].append(measure(ours, 10))
+            # llama.cpp is tried with and without flash attention, and goes on with the faster for the case.
+            if tried := {peer: measure(peer, 10) for peer in best_peer.get(case, peers)}:
+                best_peer[case] = [max(tried, key=tried.get)]
+                speeds[case][1].append(max(tried.values()))
+    for peer in peers:
+        peer.close()
+    return speeds
+
+
+def of_transformers(folder):
+    """Once, since it is far slower. The better of its bf16 and fp32 in a short case goes on to the long one."""
+    engines = [Transformers(folder, dtype) for dtype in (torch.bfloat16, torch.float32)]
+    speeds = {}
+    for case, measure in CASES.items():
+        if "long" not in case and case != f"prefill {LONG}":
+            tried = {engine: measure(engine, 2) for engine in engines}
+            speeds[case] = max(tried.items(), key=lambda item: item[1])
+        else:
+            engine, _ = speeds[case.replace("long", "short").replace(str(LONG), "128")]
+            speeds[case] = engine, measure(engine, 2)
+    return {case: speed for case, (_, speed) in speeds.items()}
+
+
+def plot(ratios, file):
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(9, 3.6), layout="constrained")
+    axes, width = figure.subplots(), 0.84 / len(ratios)
+    for at, ((model, weights), values) in enumerate(ratios.items()):
+        style = {"color": f"C{MODELS.index(model)}", "alpha": 1 if weights == "bf16" else 0.55}
+        places = np.arange(len(CASES)) + (at + 0.5) * width - 0.42
+        axes.bar_label(axes.bar(places, values, width, label=f"{model} {weights}", **style), fmt="%.1f", fontsize=7)
+    axes.axhline(1, color="black", linewidth=0.8)
+    axes.set_xticks(range(len(CASES)), CASES)
+    axes.set_ylabel("speed over llama.cpp")
+    figure.legend(loc="outside upper center", ncols=3, frameon=False, fontsize=8)
+    figure.savefig(file, dpi=110)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
+    parser.add_argument("--weights", nargs="+", choices=["bf16", "int8"], default=["bf16", "int8"])
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--no-transformers", action="store_true")
+    parser.add_argument("--write", action="store_true", help="put the table and the plot in docs/performance.md")
     args = parser.parse_args()
+    if not importlib.util.find_spec("llama_cpp"):
+        if args.write:
+            raise SystemExit("--write needs llama.cpp: run `make bench-peer` first.")
+        print("llama.cpp is left out; `make bench-peer` installs it.")
 
-    ours = "optimum-neuron-nxd, bf16"
-    models = {
-        ours: NeuronModelForCausalLM.from_pretrained(args.model, export=True, auto_cast_type="bf16", backend="cpu")
-    }
-    for name, dtype in (("bf16", torch.bfloat16), ("fp32", torch.float32)):
-        models[f"transformers, {name}"] = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype)
-
-    seeds, runs = itertools.count(), {name: [] for name in models}
-    for _ in range(args.rounds):
-        for name, model in models.items():
-            runs[name].append(speeds(model, seeds))
-    best = {name: [max(column) for column in zip(*rows, strict=True)] for name, rows in runs.items()}
-
-    print(f"\n{args.model}, batch 1, {torch.get_num_threads()} threads, best of {args.rounds}, tokens per second")
-    print(f"{'':34}{'decode':>8}{'prefill':>9}")
-    for name, (decode, prefill) in best.items():
-        print(f"{name:34}{decode:8.1f}{prefill:9.0f}")
-    decode, prefill = (best[ours][at] / max(best[name][at] for name in best if name != ours) for at in (0, 1))
-    print(f"{'over the better transformers':34}{decode:7.2f}x{prefill:8.2f}x")
+    bandwidth, flops = machine_limits()
+    lines = [
+        f"With {torch.get_num_threads()} threads, this machine read {bandwidth / 1e9:.0f} GB/s and multiplied at "
+        f"{flops / 1e9:.0f} GFLOP/s.",
+        "",
+        "| Model | Weights | Case | This project | llama.cpp | Ratio | transformers | Ratio |",
+        "|---|---|---|--:|--:|--:|--:|--:|",
+    ]
+    print(*lines, sep="\n", flush=True)
+    ratios, started, others = {}, time.monotonic(), others_cpu_seconds()
+    with tempfile.TemporaryDirectory() as name:
+        for model in args.models:
+            folder = folder_of(model, Path(name))
+            plain = {} if args.no_transformers else of_transformers(folder)
+            for weights in args.weights:
+                for case, (ours, theirs) in against_llama_cpp(folder, weights, Path(name), args.rounds).items():
+                    speed, cells = statistics.median(ours), ["", "", "", ""]
+                    if theirs:
+                        ratio = statistics.median(a / b for a, b in zip(ours, theirs, strict=True))
+                        ratios.setdefault((model, weights), []).append(ratio)
+                        cells[:2] = f"{statistics.median(theirs):.1f}", f"{ratio:.2f}"
+                    if plain and weights == "bf16":
+                        cells[2:] = f"{plain[case]:.1f}", f"{speed / plain[case]:.1f}"
+                    lines.append(f"| {model} | {weights} | {case} | {speed:.1f} | {' | '.join(cells)} |")
+                    print(lines[-1], flush=True)
+    disturbance = (others_cpu_seconds() - others) / (time.monotonic() - started)
+    print(f"Other processes used {max(disturbance, 0):.0%} of a core meanwhile.")
+    if disturbance > 0.05:
+        raise SystemExit("That is too much for these figures to count. Run it again on an idle machine.")
+    if args.write:
+        plot(ratios, DOCS / "speed.png")
+        page, table = DOCS / "performance.md", "\n".join(lines)
+        page.write_text(re.sub(r"(?s)(<!-- speed -->\n).*(\n<!-- /speed -->)", rf"\1{table}\2", page.read_text()))
 
 
 if __name__ == "__main__":

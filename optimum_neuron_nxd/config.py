@@ -47,10 +47,12 @@ class NxDNeuronConfig:
     sequence_length: int = 128  # prompt plus output
     tp_degree: int = 1
     torch_dtype: torch.dtype = torch.bfloat16
+    quantization: str | None = None  # "int8", for the matrices
     fused_qkv: bool = True
     vocab_parallel: bool = True
     on_device_sampling: bool = True
     optlevel: int = 2  # neuronx-cc's -O
+    speculation_length: int = 0  # draft tokens that one step verifies, for each row of a batch
     prefill_chunk_size: int | None = None  # the largest prefill bucket
     prefill_buckets: Sequence[int] | None = None  # prompt tokens per step
     batch_buckets: Sequence[int] | None = None  # rows per decode step
@@ -62,6 +64,12 @@ class NxDNeuronConfig:
         self.tp_degree = whole_number("tensor_parallel_size", self.tp_degree, 1, MAX_TP_DEGREE)
         self.optlevel = whole_number("optlevel", self.optlevel, 1, 3)
         self.torch_dtype = parse_dtype(self.torch_dtype)
+        if self.quantization is not None:
+            self.quantization = str(self.quantization).strip().lower()
+            if self.quantization != "int8":
+                raise InputError(f"The quantization {self.quantization!r} is not supported. Choose int8.")
+        longest_draft = min(64, self.sequence_length - 1)
+        self.speculation_length = whole_number("speculation_length", self.speculation_length, 0, longest_draft)
         if self.target is not None:
             self.target = hardware.instance_name(self.target)
         for name in ("fused_qkv", "vocab_parallel", "on_device_sampling"):
@@ -80,6 +88,11 @@ class NxDNeuronConfig:
                     f"prefill_buckets holds {self.prefill_buckets[-1]}, but prefill_chunk_size is {chunk}. "
                     "Give one or the other."
                 )
+
+    @property
+    def weight_dtype(self) -> torch.dtype:
+        """The type in which matrices are held."""
+        return torch.int8 if self.quantization else self.torch_dtype
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self) | {"torch_dtype": str(self.torch_dtype).removeprefix("torch.")}

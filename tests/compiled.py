@@ -1,10 +1,12 @@
 """Running one primitive as the cpu back end compiles it."""
 
 import jax
+import jax.numpy as jnp
 import torch
+from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from optimum_neuron_nxd.backends.cpu import devices, library, primitives
-from optimum_neuron_nxd.backends.cpu.capture import Capture
+from optimum_neuron_nxd.backends.cpu.capture import Capture, Panels
 from optimum_neuron_nxd.layers import ops
 
 
@@ -24,3 +26,10 @@ def compiled(function):
         return [capture.value(result) for result in (results if isinstance(results, tuple | list) else [results])]
 
     return lambda *tensors: [torch.from_dlpack(array) for array in traced(*(tensor.numpy() for tensor in tensors))]
+
+
+def packed(matrix):
+    """Inside a compiled function: the same matrix, in the layout that sends it to the kernels."""
+    capture, (rows, columns) = _get_current_dispatch_mode(), matrix.shape
+    padded = jnp.pad(capture.value(matrix), ((0, -rows % library.PANEL), (0, 0)))
+    return capture.bind(matrix.clone(), Panels(padded.reshape(-1, library.PANEL, columns).swapaxes(1, 2), rows))

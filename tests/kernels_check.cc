@@ -5,6 +5,8 @@
 
 #include "attention.h"
 #include "matmul.h"
+#include "rows.h"
+#include "sampler.h"
 
 using namespace nxd;
 
@@ -19,6 +21,8 @@ std::vector<float> noise(Index count) {
   for (float& value : values) value = std::normal_distribution<float>()(chance);
   return values;
 }
+
+void narrow(float value, std::int8_t& to) { to = std::lrint(std::clamp(value * 50, -127.0f, 127.0f)); }
 
 template <typename Format>
 float rounded(float value) {
@@ -46,12 +50,15 @@ void check_linear(Index rows, Index depth, Index columns) {
   }
   std::vector<float> out(rows * columns), alone(columns);
   linear(x.data(), panels.data(), out.data(), rows, depth, columns, 3);
+  std::vector<float> last(depth);
+  read_row(panels.data(), columns - 1, depth, last.data());
+  for (Index k = 0; k < depth; ++k) expect(last[k] == rounded<Format>(w[(columns - 1) * depth + k]), "embedding");
   for (Index r = 0; r < rows; ++r) {
     linear(&x[r * depth], panels.data(), alone.data(), 1, depth, columns, 1);
     for (Index c = 0; c < columns; ++c) {
       double exact = 0;
       for (Index k = 0; k < depth; ++k) exact += double(x[r * depth + k]) * rounded<Format>(w[c * depth + k]);
-      expect(std::fabs(out[r * columns + c] - exact) < 1e-4, "linear");
+      expect(std::fabs(out[r * columns + c] - exact) < 1e-4 * rounded<Format>(1), "linear");
       expect(out[r * columns + c] == alone[c], "a row's product depends on its neighbours");
     }
   }
@@ -96,13 +103,36 @@ void check_products() {
   }
 }
 
+// tests/test_cpu_backend.py and tests/test_sampling.py check these in full. Here they meet the sanitizers.
+void check_rows(Index width) {
+  const auto x = noise(width);
+  std::vector<float> ones(width, 1), normed(width), turned(width), quarter_turn(width / 2 * 2);
+  rms_norm(x.data(), ones.data(), width, 0, normed.data());
+  std::fill(quarter_turn.begin() + width / 2, quarter_turn.end(), 1);
+  rotate(normed.data(), quarter_turn.data(), width, width / 2, turned.data());
+  double squares = 0;
+  for (float value : turned) squares += value * value;
+  expect(std::fabs(squares / width - 1) < 1e-5 && (width < 2 || turned[width / 2] == normed[0]), "norm and rotation");
+
+  const std::int32_t history[] = {0, std::int32_t(width), -1, 0};
+  const auto best = std::max_element(x.begin(), x.end()) - x.begin();
+  for (float top_k : {0, 1, 3, 1000}) {
+    std::int32_t ids[1 + kTopLogprobs];
+    float logprobs[1 + kTopLogprobs];
+    Sampler().sample(x.data(), width, history, 4, {1, top_k, 0.9f, 0.01f, 0.999f, 1.1f, 0, 0, 1, {1e9f, -1}, {}}, ids, logprobs);
+    expect(ids[0] >= 0 && ids[0] < width && ids[1] == best && logprobs[0] <= logprobs[1], "sampler");
+  }
+}
+
 int main() {
   check_rounding<BF16>(0x7f80);
   check_rounding<F16>(0x7c00);
   expect(widen(F16{0x3c00}) == 1 && rounded<F16>(65519) == 65504 && std::isinf(rounded<F16>(65520)), "fp16 range");
   for (float x = 0; x > -80; x -= 0.0137f) expect(std::fabs(exp_negative(splat(x))[0] / std::exp(x) - 1) < 5e-7, "exp");
+  for (Index width : {1, 2, 7, 8, 9, 259}) check_rows(width);
   check_products<float>();
   check_products<BF16>();
   check_products<F16>();
+  for (Index rows = 1; rows < 9; ++rows) check_linear<std::int8_t>(rows, 1 + chance() % 70, 1 + chance() % 150);
   std::puts("all right");
 }

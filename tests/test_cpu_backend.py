@@ -11,8 +11,10 @@ import torch
 import torch.nn.functional as F
 
 from optimum_neuron_nxd.backends.cpu import library, table
+from optimum_neuron_nxd.layers import ops
+from optimum_neuron_nxd.layers.rotary import rotate
 from tests import tiny
-from tests.compiled import compiled
+from tests.compiled import compiled, packed
 
 
 def every_operation(x, y, index):
@@ -46,6 +48,27 @@ def test_every_entry_of_the_table_agrees_with_pytorch(monkeypatch):
     for ours, theirs in zip(compiled(every_operation)(*inputs), every_operation(*inputs), strict=True):
         torch.testing.assert_close(ours, theirs)
     assert used == set(table.TABLE)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.int8])
+def test_the_kernels_agree_with_their_plain_forms_on_odd_shapes(dtype):
+    def both(x, matrix, angles, ids):
+        stored = matrix.to(dtype)
+        norm = ops.rms_norm(x, matrix[0].to(dtype if dtype.is_floating_point else torch.float32), 0.1)
+        stored = packed(stored) if stored.is_meta else stored
+        return [ops.linear(x, stored, torch.float32), ops.embedding(ids, stored).float(), norm, rotate(x, angles)]
+
+    torch.manual_seed(0)
+    for tokens, heads, width, rows in [(1, 1, 2, 1), (1, 7, 33, 17), (5, 3, 70, 259), (13, 1, 9, 32)]:
+        x, matrix = torch.randn(2, tokens, heads, width), torch.randint(-127, 128, (rows, width)).float()
+        inputs = (
+            x,
+            matrix,
+            torch.randn(2, tokens, max(2, width // 4 * 2)),
+            torch.randint(rows, (2, 3), dtype=torch.int32),
+        )
+        for ours, plain in zip(compiled(both)(*inputs), both(*inputs), strict=True):
+            torch.testing.assert_close(ours, plain, atol=1e-3, rtol=1e-5)
 
 
 def in_a_new_process(code, **environment):

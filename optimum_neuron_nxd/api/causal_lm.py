@@ -1,5 +1,6 @@
 """`NeuronModelForCausalLM`."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -11,7 +12,7 @@ from typing import Any, Self
 
 import torch
 
-from optimum_neuron_nxd.api import generation, settings
+from optimum_neuron_nxd.api import drafting, generation, settings
 from optimum_neuron_nxd.api.inputs import Batch
 from optimum_neuron_nxd.backends.choice import for_export, for_loading
 from optimum_neuron_nxd.checkpoint.source import Source
@@ -179,8 +180,15 @@ class NeuronModelForCausalLM:
 
     def _generate(self, ids: Any, mask: Any, generation_config: Any, arguments: dict[str, Any]) -> generation.Generated:
         gathered = settings.gather(self.generation_config, generation_config, arguments)
-        with self._lock:
-            return generation.generate(self._exported.engine, ids, mask, gathered, lambda: self._tokenizer)
+        assistant = gathered["assistant_model"]
+        speculator = drafting.speculator_for(self._exported, *(gathered[name] for name in drafting.SETTINGS))
+        with self._lock, assistant._lock if assistant else contextlib.nullcontext():
+            engine = self._exported.engine
+            engine.speculator = speculator
+            try:
+                return generation.generate(engine, ids, mask, gathered, lambda: self._tokenizer)
+            finally:
+                engine.speculator = None
 
     @functools.cached_property
     def _tokenizer(self) -> Any:

@@ -39,6 +39,8 @@ def generate(
     hooks = functools.cache(lambda first: hooks_of(settings, batch.ids.shape[1], first, tokenizer))
     scored = bool(kept) or hooks(0).change_scores
     in_step = scored or bool(hooks(0).criteria)
+    if in_step and engine.speculator:
+        logger.warning("Not speculating: processors, stopping criteria and scores see one token of each row at a time.")
 
     reachable = frozenset(token for token in stop_ids if 0 <= token < engine.vocab)
     jobs: list[Job] = []

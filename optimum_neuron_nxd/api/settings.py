@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from optimum_neuron_nxd.api import drafting
 from optimum_neuron_nxd.config import whole_number
 from optimum_neuron_nxd.engine.request import Sampling
 from optimum_neuron_nxd.errors import InputError
@@ -25,6 +26,7 @@ DEFAULTS: dict[str, Any] = {
     "pad_token_id": None,
     "num_return_sequences": 1,
     **dict.fromkeys(["return_dict_in_generate", "output_scores", "output_logits", "streamer"]),
+    **dict.fromkeys(drafting.SETTINGS),
     # These are for api/hooks.py.
     **dict.fromkeys(["stopping_criteria", "stop_strings", "tokenizer", "max_time"]),
     **dict.fromkeys(["logits_processor", "prefix_allowed_tokens_fn", "sequence_bias", "no_repeat_ngram_size"]),
@@ -36,7 +38,7 @@ DEFAULTS: dict[str, Any] = {
 _OFF_AT: dict[str, Any] = {
     **dict.fromkeys(["num_beams", "num_beam_groups", "guidance_scale"], 1),
     **dict.fromkeys(["length_penalty", "encoder_repetition_penalty"], 1),
-    **{"num_assistant_tokens": 20, "num_assistant_tokens_schedule": "constant", "assistant_confidence_threshold": 0.4},
+    **{"num_assistant_tokens_schedule": "constant", "assistant_confidence_threshold": 0.4},
     **dict.fromkeys(["assistant_lookbehind", "target_lookbehind"], 10),
 }
 # These tell transformers how to run, or where a file came from. No value of theirs changes a token.

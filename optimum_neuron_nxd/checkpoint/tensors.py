@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError, safe_open
 
+from optimum_neuron_nxd.checkpoint import int8
 from optimum_neuron_nxd.checkpoint.source import Source
 from optimum_neuron_nxd.errors import CheckpointError
 from optimum_neuron_nxd.files import read_json
@@ -70,14 +71,38 @@ def describe(state: Mapping[str, torch.Tensor], name: str) -> tuple[tuple[int, .
     return tuple(item.shape), item.dtype
 
 
+def split_rows(state: MutableMapping[str, torch.Tensor], name: str, rows: Mapping[str, int]) -> None:
+    """Replace a tensor by runs of its rows, which are read no sooner than it would have been."""
+    item = state._items.pop(name) if isinstance(state, StateDict) else state.pop(name)
+    start = 0
+    for part, count in rows.items():
+        if isinstance(item, Stored) and isinstance(state, StateDict):
+            state._items[part] = Stored((count, *item.shape[1:]), item.dtype, partial(_rows, item, start, count))
+        elif isinstance(item, torch.Tensor):
+            state[part] = item.narrow(0, start, count)
+        start += count
+
+
+def _rows(stored: Stored, start: int, count: int) -> torch.Tensor:
+    return stored.load().narrow(0, start, count)
+
+
+def _dequantized(numbers: Stored, scales: Stored) -> Stored:
+    return Stored(numbers.shape, torch.float32, lambda: int8.dequantize(numbers.load(), scales.load()))
+
+
 def open_tensors(source: Source) -> dict[str, Stored]:
-    """Every tensor of a checkpoint, under transformers' names."""
+    """Every tensor of a checkpoint, under transformers' names. An export's int8 matrices read as floats."""
     tensors: dict[str, Stored] = {}
     for path in _weight_files(source):
         with path.open("rb") as file:
             if file.read(40).startswith(b"version https://git-lfs"):
                 raise CheckpointError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` there.")
         tensors |= _open_safetensors(path) if path.suffix == ".safetensors" else _open_pickle(path)
+    for name, stored in list(tensors.items()):
+        scales = tensors.get(name + int8.SCALE)
+        if stored.dtype == torch.int8 and len(stored.shape) == 2 and scales and scales.shape == stored.shape[:1]:
+            tensors[name] = _dequantized(stored, tensors.pop(name + int8.SCALE))
     return tensors
 
 

@@ -22,6 +22,7 @@ _SHAPES = {
     "sequence_length": int,
     "tensor_parallel_size": int,
     "auto_cast_type": str,
+    "quantization": str,
     "instance_type": str,
 }
 _PACKAGES = (
@@ -93,8 +94,9 @@ def run(args: argparse.Namespace) -> None:
 def _text(about: dict[str, Any], report: "Report") -> str:
     settings, device = about["settings"], about["device"]
     lines = [
-        f"{about['model']}, {settings['torch_dtype']}, batch size {settings['batch_size']}, sequence length "
-        f"{settings['sequence_length']}, tensor parallel size {settings['tp_degree']}",
+        f"{about['model']}, {settings['quantization'] or settings['torch_dtype']}, batch size "
+        f"{settings['batch_size']}, sequence length {settings['sequence_length']}, "
+        f"tensor parallel size {settings['tp_degree']}",
         f"{about['host']}, "
         + (f"{device['instance_type']} with {device['cores']} cores" if device else "no Neuron device"),
         ", ".join(f"{name} {version}" for name, version in about["versions"].items()),

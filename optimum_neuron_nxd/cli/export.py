@@ -19,6 +19,7 @@ _OPTIONS = (
     *("batch_size", "sequence_length", "tensor_parallel_size", "num_cores", "instance_type", "auto_cast_type"),
     *("torch_dtype", "fused_qkv", "vocab_parallel", "on_device_sampling", "optlevel"),
     *("prefill_chunk_size", "prefill_buckets", "batch_buckets", "length_buckets"),
+    *("quantization", "speculation_length"),
 )
 
 
@@ -44,9 +45,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flag(shapes, "prefill_buckets", type=sizes, metavar="N,N", help="prompt tokens per step")
     flag(shapes, "batch_buckets", type=sizes, metavar="N,N", help="rows per decode step")
     flag(shapes, "length_buckets", type=sizes, metavar="N,N", help="cache positions that a step reads")
+    flag(shapes, "speculation_length", type=int, help="add graphs that verify this many draft tokens for each row")
 
     graphs = parser.add_argument_group("graphs")
     flag(graphs, "auto_cast_type", help="bf16, fp16 or fp32 (default: the checkpoint's own)")
+    flag(graphs, "quantization", help="int8, for matrices of half the size of bf16")
     switch(graphs, "fused_qkv", "one product for queries, keys and values (default)")
     switch(graphs, "vocab_parallel", "split the embedding by vocabulary and not by width (default)")
     switch(graphs, "on_device_sampling", "sample inside the graph and not on the host (default)")

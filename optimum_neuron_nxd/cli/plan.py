@@ -22,6 +22,15 @@ _HEADINGS = (
     *("est. tok/s", "est. first ms", "fits"),
 )
 
+_OPTIONS = (
+    "batch_size",
+    "sequence_length",
+    "prefill_chunk_size",
+    "auto_cast_type",
+    "quantization",
+    "tensor_parallel_size",
+)
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="Hub id, folder of a checkpoint or an export, or path of a config.json")
@@ -30,6 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flag(parser, "prompt_length", type=int, help="prompt tokens, for the speeds (default: half the sequence length)")
     flag(parser, "prefill_chunk_size", type=int, help="most prompt tokens in one step (default: 512)")
     flag(parser, "auto_cast_type", help="bf16, fp16 or fp32 (default: the checkpoint's own)")
+    flag(parser, "quantization", help="int8, for matrices of half the size of bf16")
     flag(parser, "instance_type", help="only this family, such as inf2, or this size, such as inf2.8xlarge")
     flag(parser, "tensor_parallel_size", type=int, help="only this degree (default: each that AWS documents)")
     flag(parser, "json", action="store_true", help="print JSON and not a table")
@@ -67,6 +77,7 @@ def run(args: argparse.Namespace) -> None:
         "sequence_length": config.sequence_length,
         "prompt_length": prompt,
         "auto_cast_type": DTYPE_NAMES[config.torch_dtype],
+        "quantization": config.quantization,
         "median_error": dict(zip(("decode", "first_token"), median_errors(leave_one_out()), strict=True)),
         "choices": [_as_json(choice) for choice in choices],
         "advice": None if fits else advice(program, hardware.instance_name(args.instance_type or instances[-1].name)),
@@ -84,8 +95,7 @@ def _read_program(args: argparse.Namespace) -> "Program":
     from optimum_neuron_nxd.plan.program import Program
     from optimum_neuron_nxd.store.folder import NEURON_CONFIG, read_neuron_config
 
-    names = ("batch_size", "sequence_length", "prefill_chunk_size", "auto_cast_type", "tensor_parallel_size")
-    options = {name: getattr(args, name) for name in names}
+    options = {name: getattr(args, name) for name in _OPTIONS}
     path = Path(args.model).expanduser()
     if path.is_file():
         for name in ("revision", "subfolder"):
@@ -161,8 +171,8 @@ def _as_text(report: dict[str, Any], choices: "list[Choice]") -> str:
         for name, *numbers, verdict in rows
     )
     lines = [
-        "{model}: {auto_cast_type}, batch size {batch_size}, sequence length {sequence_length}, "
-        "prompt length {prompt_length}".format_map(report),
+        "{model}: {weights}, batch size {batch_size}, sequence length {sequence_length}, "
+        "prompt length {prompt_length}".format(weights=report["quantization"] or report["auto_cast_type"], **report),
         "",
         *table,
         "",

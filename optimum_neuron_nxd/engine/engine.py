@@ -9,6 +9,7 @@ from optimum_neuron_nxd.backends.protocol import Runner
 from optimum_neuron_nxd.engine import host_sampler
 from optimum_neuron_nxd.engine.request import FinishReason, Job, Output, Request, Scored
 from optimum_neuron_nxd.engine.slots import Slots
+from optimum_neuron_nxd.engine.speculation import Speculator
 from optimum_neuron_nxd.engine.stepper import Stepper
 from optimum_neuron_nxd.errors import InputError
 from optimum_neuron_nxd.layers.rotary import switch_length
@@ -25,6 +26,7 @@ class Engine:
         self.vocab, self.length, self.batch_size = program.config.vocab_size, config.sequence_length, config.batch_size
         self.waiting: deque[Job] = deque()
         self.running: list[Job] = []
+        self.speculator: Speculator | None = None
         self._stepper = Stepper(program, runner, graphs or program.graphs)
         self._switch = switch_length(program.config.rope, self.length) or self.length
         self._slots = Slots(config.batch_size)
@@ -93,10 +95,15 @@ class Engine:
 
         outputs = []
         try:
-            if filling := next((job for job in self.running if job.pending > 1), None):
-                others_wait = any(job.pending == 1 for job in self.running)
+            decodes = self._stepper.decodes
+            if filling := next((job for job in self.running if job.pending and not decodes(job)), None):
+                others_wait = any(map(decodes, self.running))
                 outputs += self._advance(self._stepper.prefill_graph(filling, others_wait), [filling])
-            ready = [job for job in self.running if job.pending == 1]
+            ready = list(filter(decodes, self.running))
+            if self.speculator and (verified := self._speculate(self.speculator, ready)):
+                outputs += verified
+                done = {output.job for output in verified}
+                ready = [job for job in ready if job not in done]
             while ready:
                 graph = self._stepper.decode_graph(ready)
                 outputs += self._advance(graph, ready[: graph.batch])
@@ -118,11 +125,32 @@ class Engine:
             for job in jobs:
                 self.finish(job)
 
+    def _speculate(self, speculator: Speculator, ready: Sequence[Job]) -> list[Output]:
+        """Verify drafts for the jobs that can take one, if that pays."""
+        jobs = [job for job in ready if job.pending == 1 and job.generated and not job.request.manual]
+        stepper, outputs = self._stepper, []
+        drafts = speculator.drafts(jobs, stepper.longest_draft, stepper.verify_cost(len(jobs))) if jobs else []
+        for job, draft in zip(jobs, drafts, strict=False):
+            # A draft reaches neither the job's last position nor past LongRoPE's switch.
+            end = job.limit - 1 if len(job.tokens) > self._switch else min(job.limit - 1, self._switch)
+            known = next((at for at, token in enumerate(draft) if token >= self.vocab), len(draft))
+            del draft[min(known, end - len(job.tokens)) :]
+        while drafts:
+            graph = stepper.verify_graph(jobs, drafts)
+            now, drafted = jobs[: graph.batch], drafts[: graph.batch]
+            jobs, drafts = jobs[graph.batch :], drafts[graph.batch :]
+            stepper.step(graph, now, drafted)
+            picks = [row * graph.tokens + at for row, draft in enumerate(drafted) for at in range(1 + len(draft))]
+            logits = np.split(stepper.logits(picks), np.cumsum([1 + len(draft) for draft in drafted])[:-1])
+            for job, draft, mine in zip(now, drafted, logits, strict=True):
+                for at in range(len(mine)):
+                    outputs.append(self._conclude(job, 1, mine[at : at + 1], None))
+                    if job.finish_reason or at == len(draft) or job.tokens[-1] != draft[at]:
+                        break
+                speculator.verified(job, len(draft), accepted=at)
+        return outputs
+
     def _advance(self, graph: Graph, jobs: Sequence[Job]) -> list[Output]:
-        for job in jobs:
-            # One draw for each new token, however the prompt was cut up: a seed's text does not depend on the batch.
-            if job.pending <= graph.tokens and job.request.sampling.temperature:
-                job.draw = job.random.random(dtype=np.float32)
         results = self._stepper.step(graph, jobs)
         logits = self._logits(graph, jobs, results)
         on_device = list(zip(*(result.tolist() for result in results), strict=True)) if len(results) > 1 else []

@@ -1,7 +1,9 @@
 """What is asked of the engine, and what it answers."""
 
+import hashlib
 import math
 import numbers
+import secrets
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -77,10 +79,8 @@ class Job:
         self.limit = limit  # the length at which it ends
         self.slot = -1
         self.cached = 0  # how many of `tokens` the slot holds
-        seed = request.sampling.seed
-        self.random = np.random.default_rng(None if seed is None else seed % 2**64)
+        self.seed = secrets.randbits(64) if request.sampling.seed is None else request.sampling.seed
         self.reused = 0  # how many of them it held already
-        self.draw = 0.0  # the random number for the latest token
         self.finish_reason: FinishReason | None = None
 
     @property
@@ -90,6 +90,15 @@ class Job:
     @property
     def pending(self) -> int:
         return len(self.tokens) - self.cached
+
+    @property
+    def draw(self) -> float:
+        """The next token's random number, in [0, 1) and exact in float32.
+
+        It depends on the seed and the position alone, so neither the batch nor chunks nor drafts can change a text.
+        """
+        bits = hashlib.blake2b(b"%d %d" % (self.seed, len(self.tokens)), digest_size=3).digest()
+        return int.from_bytes(bits) / 2**24
 
     @property
     def biases(self) -> Mapping[int, float]:

@@ -12,6 +12,7 @@ from optimum_neuron_nxd.layers import ops, sampler
 from optimum_neuron_nxd.plan.buckets import Graph
 from optimum_neuron_nxd.plan.program import Program
 
+_WITH_HEAD = 1.2  # verifying runs the head again, for the logits of every drafted position
 _EFFICIENT = 16  # a chunk of this many times a step's overhead wastes little on it
 
 
@@ -41,7 +42,11 @@ class Stepper:
             if graph.kind == "step":
                 self._steps.setdefault((graph.batch, graph.tokens), []).append(graph)
         self._batches = tuple(batch for batch, tokens in self._steps if tokens == 1)
-        self._chunks = tuple(tokens for _, tokens in self._steps if tokens > 1)
+        self._chunks = tuple(tokens for batch, tokens in self._steps if batch == 1 and tokens > 1)
+        # Drafts are verified in the narrowest steps of several tokens: the export's own for that, or a prefill bucket.
+        width = program.neuron_config.speculation_length + 1
+        self._verified = width if (1, width) in self._steps and width > 1 else self._chunks[0]
+        self._verify_batches = tuple(sorted(batch for batch, tokens in self._steps if tokens == self._verified))
 
     def prefill_graph(self, job: Job, others_wait: bool) -> Graph:
         """While others wait for their next token, chunks are no longer than efficiency needs."""
@@ -55,18 +60,46 @@ class Stepper:
         batch = first_bucket(len(jobs), self._batches, self.runner.step_overhead)
         return self._reaching(batch, 1, max(job.cached for job in jobs[:batch]) + 1)
 
+    def decodes(self, job: Job) -> bool:
+        """Whether `job` goes on in decode steps: two tokens may cost less that way than in one padded chunk."""
+        return job.pending == 1 or (job.pending == 2 and self.runner.step_overhead + 2 < self._chunks[0])
+
+    @property
+    def longest_draft(self) -> int:
+        return self._verified - 1
+
+    def verify_graph(self, jobs: Sequence[Job], drafts: Sequence[list[int]]) -> Graph:
+        """As `decode_graph`, with room for a draft after each row's token."""
+        batch = first_bucket(len(jobs), self._verify_batches, self.runner.step_overhead // self._verified)
+        return self._reaching(
+            batch,
+            self._verified,
+            max(job.cached + 1 + len(draft) for job, draft in zip(jobs[:batch], drafts, strict=False)),
+        )
+
+    def verify_cost(self, rows: int) -> float:
+        """What verifying drafts of `rows` jobs takes, in decode steps of the same jobs."""
+        overhead = self.runner.step_overhead
+
+        def cost(batches: tuple[int, ...], tokens: int) -> int:
+            batch = first_bucket(rows, batches, overhead // tokens)
+            return -(-rows // batch) * (overhead + batch * tokens)
+
+        return _WITH_HEAD * cost(self._verify_batches, self._verified) / cost(self._batches, 1)
+
     def _reaching(self, batch: int, tokens: int, length: int) -> Graph:
         graphs = self._steps[batch, tokens]
         return graphs[bisect.bisect_left(graphs, length, key=lambda graph: graph.attended)]
 
-    def step(self, graph: Graph, jobs: Sequence[Job]) -> Sequence[np.ndarray]:
-        """Feed each job's next tokens as one row. The rows left over stay zero, which is padding."""
+    def step(self, graph: Graph, jobs: Sequence[Job], drafts: Sequence[list[int]] = ()) -> Sequence[np.ndarray]:
+        """Feed each job's next tokens, and its draft if any, as one row. The rows left over are padding."""
         inputs = self.program.inputs(graph)
         for row, job in enumerate(jobs):
-            fed = job.tokens[job.cached : job.cached + graph.tokens]
+            draft = drafts[row] if drafts else []
+            fed = job.tokens[job.cached : job.cached + graph.tokens] + draft
             inputs["input_ids"][row, : len(fed)] = fed
-            inputs["rows"][row] = job.slot, job.cached, len(fed), len(job.tokens)
-            if self.samples_on_device(job):
+            inputs["rows"][row] = job.slot, job.cached, len(fed), len(job.tokens) + len(draft)
+            if not drafts and self.samples_on_device(job):
                 _fill_settings(inputs["settings"][row], job, job.draw)
         return self.runner.run(graph, inputs)
 

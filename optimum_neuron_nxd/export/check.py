@@ -15,7 +15,8 @@ from optimum_neuron_nxd.checkpoint.checkpoint import Checkpoint
 from optimum_neuron_nxd.checkpoint.source import Source
 from optimum_neuron_nxd.checkpoint.tokenizer import load_tokenizer
 from optimum_neuron_nxd.engine.engine import Engine
-from optimum_neuron_nxd.engine.request import Request
+from optimum_neuron_nxd.engine.request import Job, Request
+from optimum_neuron_nxd.engine.speculation import Speculator
 from optimum_neuron_nxd.errors import GraphError, InputError, NeuronError
 from optimum_neuron_nxd.export.divergence import first_divergence
 from optimum_neuron_nxd.export.exported import Exported
@@ -140,7 +141,10 @@ def _run_all(
     """Run every graph and compare. Returns a request and the graphs that gave a wrong answer, if any did."""
     results = []
     for graphs, requests in progress(list(_trials(program, checkpoint)), f"Running on {place}"):
-        results.append(compare(Engine(program, runner, graphs), reference, requests, share, atol))
+        engine = Engine(program, runner, graphs)
+        if graphs[0].batch > 1:
+            engine.speculator = Speculator(_Repeater(), graphs[0].tokens, always=True)
+        results.append(compare(engine, reference, requests, share, atol))
         if not results[-1].passed:
             report.comparisons[place] = results[-1]
             report.faults.append(f"On {place}, {graphs[0].tag} with {graphs[1].tag} does not match transformers.")
@@ -149,20 +153,31 @@ def _run_all(
     return None
 
 
+class _Repeater:
+    """Any draft will do to run a graph that verifies."""
+
+    cost = 0.0
+
+    def propose(self, jobs: Sequence[Job], count: int) -> list[list[int]]:
+        return [job.tokens[-1:] * count for job in jobs]
+
+
 def _trials(program: Program, checkpoint: Checkpoint) -> Iterator[tuple[list[Graph], Sequence[Request]]]:
     """Pairs of a prefill and a decode graph, with a head, so that every graph is run. Each pair has its own prompts."""
-    kinds: list[list[Graph]] = [[], [], []]
-    for graph in program.graphs:
-        kinds[2 if graph.kind == "head" else 1 if graph.tokens == 1 else 0].append(graph)
+    steps = [graph for graph in program.graphs if graph.kind == "step"]
+    prefills = [graph for graph in steps if graph.tokens > 1 and graph.batch == 1]
+    kinds = prefills, [graph for graph in steps if graph.tokens == 1], program.graphs[len(steps) :]
+    trials = [[graphs[min(turn, len(graphs) - 1)] for graphs in kinds] for turn in range(max(map(len, kinds)))]
+    for verify in (graph for graph in steps if graph.tokens > 1 and graph.batch > 1):
+        trials.append([verify, *trials[-1][1:], dataclasses.replace(verify, batch=1)])
     prompt = list(short_request(program, checkpoint).prompt)
-    for turn in range(max(map(len, kinds))):
-        prefill, decode, head = (graphs[min(turn, len(graphs) - 1)] for graphs in kinds)
-        room = min(prefill.attended, decode.attended, program.config.rope.original_length)
+    for turn, graphs in enumerate(trials):
+        room = min(graphs[0].attended, graphs[1].attended, program.config.rope.original_length)
         new_tokens = min(_NEW_TOKENS, room // 2)
         # Different in every trial and row, so that nothing left in a slot can hide a write that was lost.
-        starts = [(turn + row) % len(prompt) for row in range(min(_ROWS, decode.batch))]
+        starts = [(turn + row) % len(prompt) for row in range(min(_ROWS, graphs[1].batch))]
         prompts = [(prompt[start:] + prompt[:start])[: room - new_tokens] for start in starts]
         yield (
-            [prefill, decode, head],
+            graphs,
             [Request(p[: max(1, len(p) - row)], new_tokens, logits="all") for row, p in enumerate(prompts)],
         )

@@ -65,8 +65,9 @@ class Exported:
             load_tokenizer(checkpoint.source)
         logger.info(
             f"Exporting {source.name} ({program.config.model_type}) for the {backend.name} back end: "
-            f"{DTYPE_NAMES[settings.torch_dtype]}, batch size {settings.batch_size}, sequence length "
-            f"{settings.sequence_length}, tensor parallel size {settings.tp_degree}, {len(program.graphs)} graphs"
+            f"{settings.quantization or DTYPE_NAMES[settings.torch_dtype]}, batch size {settings.batch_size}, "
+            f"sequence length {settings.sequence_length}, tensor parallel size {settings.tp_degree}, "
+            f"{len(program.graphs)} graphs"
         )
         return cls(program, checkpoint, backend, graphs_for(program, backend, None, use_cache), None, use_cache)
 

@@ -29,6 +29,7 @@ SPELLINGS: dict[str, tuple[str, ...]] = {
         for name in (
             *("batch_size", "sequence_length", "fused_qkv", "vocab_parallel", "on_device_sampling", "optlevel"),
             *("prefill_chunk_size", "prefill_buckets", "batch_buckets", "length_buckets"),
+            *("quantization", "speculation_length"),
         )
     },
 }

@@ -10,8 +10,10 @@ from typing import Any
 import psutil
 import torch
 
+from optimum_neuron_nxd.checkpoint import int8
 from optimum_neuron_nxd.checkpoint.checkpoint import Checkpoint
 from optimum_neuron_nxd.checkpoint.model_config import ModelConfig
+from optimum_neuron_nxd.config import NxDNeuronConfig
 from optimum_neuron_nxd.plan.program import Program
 from optimum_neuron_nxd.report import gigabytes
 
@@ -60,9 +62,7 @@ def transformers_config(config: ModelConfig) -> Any:
 def load_reference(program: Program, checkpoint: Checkpoint) -> Any:
     import transformers
 
-    # What the weights are exported as, so that the comparison is of graphs and not of roundings of the weights.
-    dtype = program.neuron_config.torch_dtype
-    weights = {name: stored.load().to(dtype).float() for name, stored in checkpoint.tensors.items()}
+    weights = {name: _as_exported(stored.load(), program.neuron_config) for name, stored in checkpoint.tensors.items()}
     with _quiet():
         try:
             config = transformers_config(program.config)
@@ -71,6 +71,13 @@ def load_reference(program: Program, checkpoint: Checkpoint) -> Any:
         except Exception as error:
             reason = " ".join(str(error).split())[:200]
             raise NoReferenceError(f"transformers cannot load this checkpoint ({reason})") from error
+
+
+def _as_exported(tensor: torch.Tensor, config: NxDNeuronConfig) -> torch.Tensor:
+    """So that the comparison is of graphs, and not of roundings of the weights."""
+    if config.quantization and int8.applies_to(tensor.shape, tensor.dtype):
+        return int8.dequantize(*int8.quantize(tensor))
+    return tensor.to(config.torch_dtype).float()
 
 
 def _in_old_spelling(settings: dict[str, Any]) -> dict[str, Any]:

@@ -27,8 +27,8 @@ class Attention(nn.Module):
         groups = {"Wqkv": splits} if neuron_config.fused_qkv else {name: {name: splits[name]} for name in splits}
         self.projections = tuple(groups)
         for name, outputs in groups.items():
-            self.add_module(name, ColumnParallelLinear(width, outputs, bias, dtype))
-        self.o_proj = RowParallelLinear(q, width, bias and self.output_bias, dtype)
+            self.add_module(name, ColumnParallelLinear(width, outputs, bias, neuron_config))
+        self.o_proj = RowParallelLinear(q, width, bias and self.output_bias, neuron_config)
 
         self.q_layernorm: nn.Module = nn.Identity()
         self.k_layernorm: nn.Module = nn.Identity()

@@ -28,14 +28,15 @@ class Decoder(nn.Module):
         self.vocab, self.ranks, self.length = vocab, neuron_config.tp_degree, neuron_config.sequence_length
         self.tied = config.tie_word_embeddings
 
-        self.embed_tokens = ParallelEmbedding(vocab, width, self.ranks, neuron_config.vocab_parallel, dtype)
+        self.embed_tokens = ParallelEmbedding(vocab, width, neuron_config)
         self.rotary = RotaryTable(config.rope, self.length)
         self.layers = nn.ModuleList(layers)
         self.norm = RMSNorm(width, config.rms_norm_eps, dtype)
         head = {"embed_tokens" if self.tied else "lm_head": Split.even(vocab, self.ranks)}
-        self.lm_head = ColumnParallelLinear(width, head, bias=False, dtype=dtype)
+        self.lm_head = ColumnParallelLinear(width, head, bias=False, config=neuron_config)
 
-        step_tokens = max(neuron_config.batch_size, neuron_config.prefill_chunk_size or self.length)
+        decoded = neuron_config.batch_size * (1 + neuron_config.speculation_length)
+        step_tokens = max(decoded, neuron_config.prefill_chunk_size or self.length)
         self.register_buffer("last_hidden", torch.zeros(step_tokens, width, dtype=torch.float32))
         if neuron_config.on_device_sampling:
             self.register_buffer("history", torch.zeros(neuron_config.batch_size, self.length + 1, dtype=torch.int32))
@@ -43,7 +44,7 @@ class Decoder(nn.Module):
     def share_tied_table(self) -> None:
         """Make a tied embedding and head one parameter, where they are split alike."""
         if self.tied and self.embed_tokens.dim == 0:
-            self.lm_head.weight = self.embed_tokens.weight
+            self.lm_head.weight, self.lm_head.scale = self.embed_tokens.weight, self.embed_tokens.scale
 
     def forward(
         self,

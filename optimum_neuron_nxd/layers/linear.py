@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from optimum_neuron_nxd.config import NxDNeuronConfig
 from optimum_neuron_nxd.layers import ops
 from optimum_neuron_nxd.layers.sharding import Piece, Sharded, Split, weight
 
@@ -12,7 +13,26 @@ from optimum_neuron_nxd.layers.sharding import Piece, Sharded, Split, weight
 class Matrix(Sharded):
     """A module whose `weight` is read only by `ops.linear` or `ops.embedding`, so a back end may pack it."""
 
-    weight: Tensor
+    computed_names: tuple[str, ...] = ("scale",)  # together with the weight
+
+    def __init__(self, rows: int, columns: int, config: NxDNeuronConfig) -> None:
+        super().__init__()
+        self.weight = weight(rows, columns, dtype=config.weight_dtype)
+        self.scale = weight(rows, dtype=torch.float32) if config.quantization else None
+        # Before it is scaled, a product with whole numbers up to 127 can overflow fp16.
+        self.dtype = (
+            torch.bfloat16 if config.quantization and config.torch_dtype == torch.float16 else config.torch_dtype
+        )
+
+    def multiply(self, x: Tensor) -> Tensor:
+        y = ops.linear(x, self.weight, self.dtype)
+        return y if self.scale is None else (y * self.scale).to(y.dtype)
+
+    def look_up(self, ids: Tensor) -> Tensor:
+        rows = ops.embedding(ids, self.weight)
+        return (
+            rows if self.scale is None else rows.float() * self.scale.index_select(0, ids.flatten()).view(*ids.shape, 1)
+        )
 
 
 class ColumnParallelLinear(Matrix):
@@ -22,12 +42,11 @@ class ColumnParallelLinear(Matrix):
     into one product, and come back as one tensor each.
     """
 
-    def __init__(self, inputs: int, outputs: Mapping[str, Split], bias: bool, dtype: torch.dtype) -> None:
-        super().__init__()
-        self.outputs = dict(outputs)
+    def __init__(self, inputs: int, outputs: Mapping[str, Split], bias: bool, config: NxDNeuronConfig) -> None:
         rows = sum(split.local for split in outputs.values())
-        self.weight = weight(rows, inputs, dtype=dtype)
-        self.bias = weight(rows, dtype=dtype) if bias else None
+        super().__init__(rows, inputs, config)
+        self.outputs = dict(outputs)
+        self.bias = weight(rows, dtype=config.torch_dtype) if bias else None
 
     def pieces(self, path: str) -> dict[str, list[Piece]]:
         parent = path[: path.rfind(".") + 1]
@@ -37,10 +56,11 @@ class ColumnParallelLinear(Matrix):
                 for name, split in self.outputs.items()
             ]
             for kind, parameter in self.named_parameters()
+            if kind != "scale"
         }
 
     def forward(self, x: Tensor) -> tuple[Tensor, ...]:
-        y = ops.linear(x, self.weight)
+        y = self.multiply(x)
         if self.bias is not None:
             y = y + self.bias
         return y.split([split.local for split in self.outputs.values()], dim=-1)
@@ -49,17 +69,16 @@ class ColumnParallelLinear(Matrix):
 class RowParallelLinear(Matrix):
     """Each rank holds its share of the inputs, and the ranks' products are summed."""
 
-    def __init__(self, inputs: Split, outputs: int, bias: bool, dtype: torch.dtype) -> None:
-        super().__init__()
+    def __init__(self, inputs: Split, outputs: int, bias: bool, config: NxDNeuronConfig) -> None:
+        super().__init__(outputs, inputs.local, config)
         self.inputs = inputs
-        self.weight = weight(outputs, inputs.local, dtype=dtype)
-        self.bias = weight(outputs, dtype=dtype) if bias else None
+        self.bias = weight(outputs, dtype=config.torch_dtype) if bias else None
 
     def pieces(self, path: str) -> dict[str, list[Piece]]:
         return {"weight": [Piece(f"{path}.weight", (self.weight.shape[0], self.inputs.size), self.inputs, dim=1)]}
 
     def forward(self, x: Tensor) -> Tensor:
-        y = ops.linear(x, self.weight)
+        y = self.multiply(x)
         if len(self.inputs.blocks) > 1:
             y = ops.all_reduce(y)
         return y if self.bias is None else y + self.bias
@@ -68,15 +87,14 @@ class RowParallelLinear(Matrix):
 class ParallelEmbedding(Matrix):
     """A table split by vocabulary, as the output head is, or else by width."""
 
-    computed_names = ("rank",)
+    computed_names = ("rank", "scale")
 
-    def __init__(self, vocab: int, width: int, ranks: int, vocab_parallel: bool, dtype: torch.dtype) -> None:
-        super().__init__()
-        self.shape, self.ranks = (vocab, width), ranks
-        self.dim = 0 if vocab_parallel or ranks == 1 else 1
-        self.split = Split.even(self.shape[self.dim], ranks)
-        local = (self.split.local, width) if self.dim == 0 else (vocab, self.split.local)
-        self.weight = weight(*local, dtype=dtype)
+    def __init__(self, vocab: int, width: int, config: NxDNeuronConfig) -> None:
+        ranks = config.tp_degree
+        dim = 0 if config.vocab_parallel or ranks == 1 else 1
+        split = Split.even((vocab, width)[dim], ranks)
+        super().__init__(split.local if dim == 0 else vocab, width if dim == 0 else split.local, config)
+        self.shape, self.ranks, self.dim, self.split = (vocab, width), ranks, dim, split
         # Only rank 0 is traced, so a rank learns its number from a weight.
         self.rank = weight(1, dtype=torch.int32) if self.dim == 0 and ranks > 1 else None
 
@@ -89,10 +107,10 @@ class ParallelEmbedding(Matrix):
     def forward(self, ids: Tensor) -> Tensor:
         """ids: [batch, tokens]. Returns [batch, tokens, width]."""
         if self.rank is None:
-            rows = ops.embedding(ids, self.weight)
+            rows = self.look_up(ids)
             return rows if self.ranks == 1 else ops.all_gather(rows)[..., : self.shape[1]]
         zero, held = ops.constant(0, ids), ops.constant(self.split.local, ids)
         ids = ids - self.rank * held
         mine = (ids >= zero) & (ids < held)
-        rows = ops.embedding(torch.where(mine, ids, zero), self.weight)
+        rows = self.look_up(torch.where(mine, ids, zero))
         return ops.all_reduce(torch.where(mine[..., None], rows, ops.constant(0, rows)))

@@ -30,10 +30,10 @@ class GatedMLP(nn.Module):
                 f"config.json: hidden_act {config.hidden_act!r} is not supported. These are: {', '.join(ACTIVATIONS)}."
             )
         self.activation = ACTIVATIONS[config.hidden_act]
-        width, bias, dtype = config.hidden_size, config.mlp_bias, neuron_config.torch_dtype
+        width, bias = config.hidden_size, config.mlp_bias
         inner = Split.even(config.intermediate_size, neuron_config.tp_degree)
-        self.gate_up_proj = ColumnParallelLinear(width, {"gate_proj": inner, "up_proj": inner}, bias, dtype)
-        self.down_proj = RowParallelLinear(inner, width, bias, dtype)
+        self.gate_up_proj = ColumnParallelLinear(width, {"gate_proj": inner, "up_proj": inner}, bias, neuron_config)
+        self.down_proj = RowParallelLinear(inner, width, bias, neuron_config)
 
     def forward(self, x: Tensor) -> Tensor:
         gate, up = self.gate_up_proj(x)

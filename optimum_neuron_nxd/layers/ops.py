@@ -73,9 +73,9 @@ def repeat(count: int, body: Callable[..., tuple[Tensor, ...]], *carried: Tensor
 
 
 @replaceable
-def linear(x: Tensor, weight: Tensor) -> Tensor:
-    """x: [..., in], weight: [out, in]. The product is made in the weight's type, or a wider one."""
-    return x.to(weight.dtype) @ weight.t()
+def linear(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """x: [..., in], weight: [out, in]. The product is made in `dtype`, or a wider one."""
+    return x.to(dtype) @ weight.to(dtype).t()
 
 
 @replaceable

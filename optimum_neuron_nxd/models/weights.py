@@ -1,11 +1,12 @@
 """From a checkpoint's tensors to each rank's parameters, one parameter at a time."""
 
-from collections.abc import Callable, Iterator, Mapping
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
 
-from optimum_neuron_nxd.checkpoint import tensors
+from optimum_neuron_nxd.checkpoint import int8, tensors
 from optimum_neuron_nxd.config import DTYPE_NAMES
 from optimum_neuron_nxd.errors import CheckpointError
 from optimum_neuron_nxd.layers.decoder import Decoder
@@ -19,10 +20,10 @@ _TABLE, _HEAD = "embed_tokens.weight", "lm_head.weight"
 
 def unfuse(state_dict: StateDict, name: str, rows: Mapping[str, int], *row_shape: int) -> None:
     """Replace the tensor `name` by views of its rows, under the names and in the order of `rows`."""
-    fused, expected = state_dict.pop(name), (sum(rows.values()), *row_shape)
-    if fused.shape != expected:
-        raise _misshapen(name, fused.shape, expected)
-    state_dict.update(zip(rows, fused.split(list(rows.values())), strict=True))
+    (shape, _), expected = tensors.describe(state_dict, name), (sum(rows.values()), *row_shape)
+    if shape != expected:
+        raise _misshapen(name, shape, expected)
+    tensors.split_rows(state_dict, name, rows)
 
 
 def converted(
@@ -67,17 +68,27 @@ def sharded(model: Decoder, state: StateDict) -> Iterator[tuple[str, Tensor]]:
             yield from ((f"{path}.{name}", value) for name, value in module.computed(model.ranks).items())
     for name, pieces in sources.items():
         parameter = model.get_parameter(name)
-        result = torch.zeros(model.ranks, *parameter.shape, dtype=parameter.dtype)
-        start = 0
-        for piece in pieces:
-            whole = state.pop(piece.name) if last_use[piece.name] == name else state[piece.name]
-            if piece.split is None:
-                result.copy_(whole)
-                continue
-            for rank in range(model.ranks):
-                piece.split.copy(whole, piece.dim, rank, result[rank].narrow(piece.dim, start, piece.split.local))
-            start += piece.split.local
-        yield name, result
+        wholes = (state.pop(piece.name) if last_use[piece.name] == name else state[piece.name] for piece in pieces)
+        if parameter.dtype != torch.int8:
+            yield name, _cut(pieces, wholes, parameter, model.ranks)
+            continue
+        # Whole rows are quantized, so the model is the same at every tensor parallel size.
+        numbers, scales = zip(*map(int8.quantize, wholes), strict=True)
+        yield name, _cut(pieces, numbers, parameter, model.ranks)
+        by_row = [piece if piece.dim == 0 else dataclasses.replace(piece, split=None) for piece in pieces]
+        scale = f"{name.removesuffix('weight')}scale"
+        yield scale, _cut(by_row, scales, model.get_parameter(scale), model.ranks)
+
+
+def _cut(pieces: list[Piece], wholes: Iterable[Tensor], parameter: Tensor, ranks: int) -> Tensor:
+    result, start = torch.zeros(ranks, *parameter.shape, dtype=parameter.dtype), 0
+    for piece, whole in zip(pieces, wholes, strict=True):
+        if piece.split is None:
+            return result.copy_(whole)
+        for rank in range(ranks):
+            piece.split.copy(whole, piece.dim, rank, result[rank].narrow(piece.dim, start, piece.split.local))
+        start += piece.split.local
+    return result
 
 
 def _pieces(model: nn.Module) -> dict[str, list[Piece]]:

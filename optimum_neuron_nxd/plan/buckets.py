@@ -61,9 +61,15 @@ def with_buckets(config: NxDNeuronConfig) -> NxDNeuronConfig:
 def graphs(config: NxDNeuronConfig) -> list[Graph]:
     """Every graph, for a config that has its buckets. Steps come first, since the first graph must touch all state."""
     assert config.batch_buckets and config.prefill_buckets and config.length_buckets
-    heads = sorted({config.batch_size, min(_HEAD_ROWS, config.prefill_buckets[-1])})
+    heads = {config.batch_size, min(_HEAD_ROWS, config.prefill_buckets[-1])}
     steps = _steps(config.batch_buckets, config.prefill_buckets, config.length_buckets)
-    return [*steps, *(Graph("head", rows) for rows in heads)]
+    if config.speculation_length:
+        tokens = 1 + config.speculation_length
+        heads.add(tokens)
+        lengths = [length for length in config.length_buckets if length >= tokens]
+        steps += [Graph("step", batch, tokens, length) for batch in {1, config.batch_size} for length in lengths]
+    order = sorted(set(steps), key=lambda graph: (graph.tokens, graph.batch, graph.attended))
+    return [*order, *(Graph("head", rows) for rows in sorted(heads))]
 
 
 def _steps(batches: Sequence[int], chunks: Sequence[int], lengths: Sequence[int]) -> list[Graph]:

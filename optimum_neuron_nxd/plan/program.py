@@ -13,7 +13,7 @@ from optimum_neuron_nxd.checkpoint.tensors import Stored
 from optimum_neuron_nxd.config import NxDNeuronConfig
 from optimum_neuron_nxd.layers.cache import ROW_WIDTH
 from optimum_neuron_nxd.layers.decoder import Decoder
-from optimum_neuron_nxd.layers.sampler import SETTINGS_WIDTH
+from optimum_neuron_nxd.layers.sampler import REPETITION, SETTINGS_WIDTH
 from optimum_neuron_nxd.models import weights
 from optimum_neuron_nxd.models.llama import StateDict
 from optimum_neuron_nxd.models.registry import Family, identify
@@ -49,7 +49,7 @@ class Program:
         return {name: torch.from_numpy(array) for name, array in self.inputs(graph).items()}
 
     def inputs(self, graph: Graph) -> dict[str, np.ndarray]:
-        """The inputs of a graph, in order. As they are, all zeros, they are valid and mean "only padding"."""
+        """The inputs of a graph, in order. As they are, they are valid and mean "only padding"."""
         if graph.kind == "head":
             return {"picks": np.zeros(graph.batch, np.int32)}
         inputs: dict[str, np.ndarray] = {
@@ -59,4 +59,5 @@ class Program:
         }
         if self.neuron_config.on_device_sampling:
             inputs["settings"] = np.zeros((graph.batch, SETTINGS_WIDTH), np.float32)
+            inputs["settings"][:, REPETITION] = 1  # a divisor, and even padding should make no NaN
         return inputs

@@ -8,6 +8,7 @@ import psutil
 
 from optimum_neuron_nxd import hardware
 from optimum_neuron_nxd.api.causal_lm import NeuronModelForCausalLM
+from optimum_neuron_nxd.api.drafting import speculator_for
 from optimum_neuron_nxd.backends.neuron import host
 from optimum_neuron_nxd.checkpoint.source import Source
 from optimum_neuron_nxd.checkpoint.tokenizer import load_tokenizer
@@ -15,6 +16,7 @@ from optimum_neuron_nxd.config import DTYPE_NAMES, NxDNeuronConfig
 from optimum_neuron_nxd.errors import InputError
 from optimum_neuron_nxd.export import migration
 from optimum_neuron_nxd.export.exported import read_program
+from optimum_neuron_nxd.plan.buckets import with_buckets
 from optimum_neuron_nxd.plan.fit import obstacles_on
 from optimum_neuron_nxd.plan.memory import Memory
 from optimum_neuron_nxd.plan.program import Program
@@ -23,23 +25,43 @@ from optimum_neuron_nxd.serving.settings import Settings
 from optimum_neuron_nxd.store.folder import NEURON_CONFIG
 
 _BATCH = 8
+_SPECULATION_LENGTH = 5
 _SHORTEST_LENGTH = 128
-_SHAPES = ("batch_size", "sequence_length", "tensor_parallel_size", "auto_cast_type", "instance_type")
+_SHAPES = ("batch_size", "sequence_length", "tensor_parallel_size", "auto_cast_type", "quantization", "instance_type")
 
 
 def load(settings: Settings) -> Served:
+    drafts = bool(settings.assistant_model or settings.prompt_lookup_num_tokens)
+    model = _open(settings, {"speculation_length": settings.speculation_length or _SPECULATION_LENGTH * drafts})
+    assistant = None
+    if settings.assistant_model:
+        config = model.neuron_config
+        # It is reached as the model is. An export keeps its own shapes, and a checkpoint takes the model's.
+        shared = {name: getattr(settings, name) for name in ("host", "backend", "token", "cache_dir")}
+        shapes = {"batch_size": config.batch_size, "sequence_length": config.sequence_length}
+        assistant = _open(Settings(settings.assistant_model, **shared), shapes | {"tp_degree": config.tp_degree})
+    exported = model._exported
+    exported.engine.speculator = speculator_for(
+        exported, assistant, settings.num_assistant_tokens, settings.prompt_lookup_num_tokens
+    )
+    return Served.of(model, load_tokenizer(exported.checkpoint.source), settings)
+
+
+def _open(settings: Settings, if_exporting: dict[str, Any]) -> NeuronModelForCausalLM:
     reach: dict[str, Any] = {name: getattr(settings, name) for name in ("revision", "token", "cache_dir", "subfolder")}
     source = Source(settings.model, **reach)
     home = source.fetch([NEURON_CONFIG, "config.json"])
     reach["revision"] = source.commit
     if (home / NEURON_CONFIG).exists() and migration.read_record(source) is None:
         check_agreement(settings, read_program(source).neuron_config)
-        model = NeuronModelForCausalLM.from_pretrained(settings.model, backend=settings.backend, **reach)
-    else:
-        config = fitting_config(settings, source)
-        check_agreement(settings, config)
-        model = NeuronModelForCausalLM.export(settings.model, config, backend=settings.backend, **reach)
-    return Served.of(model, load_tokenizer(model._exported.checkpoint.source), settings)
+        return NeuronModelForCausalLM.from_pretrained(settings.model, backend=settings.backend, **reach)
+    config = fitting_config(settings, source)
+    buckets: dict[str, Any] = {}
+    if "batch_size" in if_exporting:  # the default buckets were for other shapes
+        buckets = dict.fromkeys(["prefill_chunk_size", "prefill_buckets", "batch_buckets", "length_buckets"])
+    config = dataclasses.replace(config, **buckets, **if_exporting)
+    check_agreement(settings, with_buckets(config))
+    return NeuronModelForCausalLM.export(settings.model, config, backend=settings.backend, **reach)
 
 
 def check_agreement(settings: Settings, config: NxDNeuronConfig) -> None:
@@ -48,6 +70,8 @@ def check_agreement(settings: Settings, config: NxDNeuronConfig) -> None:
         "batch_size": config.batch_size,
         "sequence_length": config.sequence_length,
         "tensor_parallel_size": config.tp_degree,
+        "quantization": config.quantization,
+        "speculation_length": config.speculation_length,
         "auto_cast_type": DTYPE_NAMES[config.torch_dtype],
     }
     conflicts = {name: f"{name} {value}" for name, value in has.items() if getattr(settings, name) not in (None, value)}

@@ -30,3 +30,6 @@ class Metrics:
         gauge("slots", "Sequences that can run at once").set(engine.batch_size)
         gauge("sequences_running", "Slots in use").set_function(lambda: len(engine.running))
         gauge("sequences_waiting", "Sequences that wait for a slot").set_function(lambda: len(engine.waiting))
+        if speculator := engine.speculator:
+            gauge("draft_tokens", "Draft tokens verified so far").set_function(lambda: speculator.drafted)
+            gauge("draft_tokens_accepted", "Those that were right").set_function(lambda: speculator.accepted)

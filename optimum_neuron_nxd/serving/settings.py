@@ -31,6 +31,11 @@ class Settings:
     sequence_length: int | None = None
     tensor_parallel_size: int | None = None
     auto_cast_type: str | None = None
+    quantization: str | None = None
+    speculation_length: int | None = None
+    assistant_model: str | None = None
+    num_assistant_tokens: int | None = None
+    prompt_lookup_num_tokens: int | None = None
     instance_type: str | None = None
     max_num_batched_tokens: int | None = None
     revision: str | None = None
@@ -117,6 +122,11 @@ OPTIONS = (
         ("dtype",),
         ("HF_AUTO_CAST_TYPE",),
     ),
+    Option("quantization", "int8", _one_of("int8"), variables=("HF_MODEL_QUANTIZE", "QUANTIZE")),
+    Option("speculation_length", "draft tokens that a step verifies (default: 5 when speculating)", _whole(1)),
+    Option("prompt_lookup_num_tokens", "speculate, with up to this many tokens found in the sequence", _whole(1)),
+    Option("assistant_model", "speculate with this draft model: an export or a checkpoint"),
+    Option("num_assistant_tokens", "the most tokens that the draft model proposes at a time", _whole(1)),
     Option("instance_type", "what a checkpoint is exported for (default: this host)"),
     Option(
         "max_num_batched_tokens",
@@ -140,8 +150,8 @@ OPTIONS = (
 def resolve(flags: Mapping[str, Any], environment: Mapping[str, str]) -> Settings:
     """`flags` holds text, or None where a flag is absent. A flag wins over a variable."""
     known = {variable for option in OPTIONS for variable in option.all_variables}
-    for name, text in environment.items():
-        if (name.startswith(_PREFIX) and name not in known) or (name in ("HF_MODEL_QUANTIZE", "QUANTIZE") and text):
+    for name in environment:
+        if name.startswith(_PREFIX) and name not in known:
             raise InputError(f"The variable {name} is not supported. Unset it.")
     values, origins = {}, {}
     for option in OPTIONS:
@@ -152,6 +162,12 @@ def resolve(flags: Mapping[str, Any], environment: Mapping[str, str]) -> Setting
             logger.warning(f"{origins[name]} has no effect: it is always on.")
     if values.get("trust_remote_code"):
         logger.warning(f"{origins['trust_remote_code']} has no effect: a checkpoint's own code is never run.")
+
+    if "assistant_model" in values and "prompt_lookup_num_tokens" in values:
+        both = f"{origins['assistant_model']} and {origins['prompt_lookup_num_tokens']}"
+        raise InputError(f"{both} are two ways to draft. Give one.")
+    if "num_assistant_tokens" in values and "assistant_model" not in values:
+        raise InputError(f"{origins['num_assistant_tokens']} needs --assistant_model.")
 
     contained = environment.get(CONTAINER, "") not in ("", "0")
     values.setdefault("host", "0.0.0.0" if contained else "127.0.0.1")

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -11,6 +11,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from optimum_neuron_nxd import __version__
+from optimum_neuron_nxd.checkpoint import int8
 from optimum_neuron_nxd.checkpoint.checkpoint import Checkpoint
 from optimum_neuron_nxd.checkpoint.source import COMPANION_FILES, TOKENIZER_FILES, matching
 from optimum_neuron_nxd.checkpoint.tensors import Stored, index_name
@@ -72,7 +73,7 @@ def write(target: Path, checkpoint: Checkpoint, neuron_config: NxDNeuronConfig, 
             (folder / name).write_bytes(content)
         stamp = {"format_version": FORMAT_VERSION, "exported_with": __version__}
         write_json(folder / NEURON_CONFIG, stamp | neuron_config.to_dict())
-        _write_weights(folder, checkpoint.tensors, neuron_config.torch_dtype)
+        _write_weights(folder, checkpoint.tensors, neuron_config)
         _write_graphs(folder / COMPILED, graphs)
         if target.is_dir():
             _keep_additions(target, folder, checkpoint.has_tokenizer)
@@ -124,19 +125,19 @@ def _write_graphs(home: Path, graphs: Sequence[Path]) -> None:
                 served.add(host)
 
 
-def _write_weights(folder: Path, tensors: Mapping[str, Stored], dtype: torch.dtype) -> None:
-    shards = list(_shards(tensors, dtype))
+def _write_weights(folder: Path, tensors: Mapping[str, Stored], config: NxDNeuronConfig) -> None:
+    shards = list(_shards(tensors, config.weight_dtype))
     homes: dict[str, str] = {}
     for number, names in enumerate(progress(shards, "Writing weights"), 1):
         file = _WEIGHTS if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
+        content = {name: tensor for source in names for name, tensor in _exported(source, tensors[source], config)}
         try:
-            save_file(
-                {name: _cast(name, tensors[name].load(), dtype) for name in names}, folder / file, {"format": "pt"}
-            )
+            save_file(content, folder / file, {"format": "pt"})
         except SafetensorError as error:
             raise OSError(f"Cannot write the weights to {folder.parent}: {error}") from error
         shutil.copymode(folder / NEURON_CONFIG, folder / file)  # safetensors writes files for their owner alone
-        homes |= dict.fromkeys(names, file)
+        homes |= dict.fromkeys(content, file)
+        del content
     if len(shards) > 1:
         size = sum((folder / file).stat().st_size for file in set(homes.values()))
         write_json(folder / index_name(_WEIGHTS), {"metadata": {"total_size": size}, "weight_map": homes})
@@ -155,9 +156,12 @@ def _shards(tensors: Mapping[str, Stored], dtype: torch.dtype) -> Iterator[list[
     yield names
 
 
-def _cast(name: str, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+def _exported(name: str, stored: Stored, config: NxDNeuronConfig) -> Iterable[tuple[str, torch.Tensor]]:
+    if config.quantization and int8.applies_to(stored.shape, stored.dtype):
+        return zip((name, name + int8.SCALE), int8.quantize(stored.load()), strict=True)
+    tensor, dtype = stored.load(), config.torch_dtype
     if tensor.is_floating_point() and tensor.dtype != dtype:
         tensor = tensor.to(dtype)
         if dtype == torch.float16 and tensor.isinf().any():
             raise CheckpointError(f"The tensor {name} has values too large for fp16. Export in bf16 or fp32.")
-    return tensor.contiguous()
+    return [(name, tensor.contiguous())]

@@ -27,6 +27,7 @@ JAX_DTYPES: dict[torch.dtype, Any] = {
     torch.float16: jnp.float16,
     torch.int64: jnp.int32,
     torch.int32: jnp.int32,
+    torch.int8: jnp.int8,
     torch.bool: jnp.bool_,
 }
 

@@ -27,7 +27,7 @@ def collectives(capture: Capture) -> ops.Replacements:
     return {ops.all_reduce: all_reduce, ops.all_gather: all_gather}
 
 
-def _wide_linear(x: Tensor, weight: Tensor) -> Tensor:
+def _wide_linear(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
     """Few processors multiply 16-bit floats. In this form XLA widens the weight as it reads it."""
     return x.float() @ weight.float().t()
 
@@ -63,10 +63,10 @@ def kernels(capture: Capture, ranks: int) -> ops.Replacements:
     def result(value: jax.Array, dtype: torch.dtype) -> Tensor:
         return capture.new(value, torch.float32).to(dtype)
 
-    def linear(x: Tensor, weight: Tensor) -> Tensor:
+    def linear(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
         panels = capture.held(weight)
         if not isinstance(panels, Panels):
-            return _wide_linear(x, weight)
+            return _wide_linear(x, weight, dtype)
         return result(call("linear", floats([*x.shape[:-1], panels.rows]), wide(x), panels.array), torch.float32)
 
     def embedding(ids: Tensor, table: Tensor) -> Tensor:

@@ -47,6 +47,8 @@ def audit(program: Program, model: Decoder, graph: Graph, code: str | bytes, sta
     with mlir.parsed(code) as module:
         main = mlir.functions(module)["main"].regions[0].blocks[0]
         faults.update(f"an input of type {kind}" for kind in map(mlir.element, main.arguments) if kind.endswith("64"))
+        if program.neuron_config.quantization and "i8" not in map(mlir.element, main.arguments):
+            faults["no int8 input, although the model is quantized"] += 1
         results = list(list(main.operations)[-1].operands)
         bytes_out = sum(
             math.prod(mlir.shape(x)) * x.type.element_type.width // 8 for x in results[: len(results) - states]

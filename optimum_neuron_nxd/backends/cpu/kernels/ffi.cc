@@ -56,6 +56,14 @@ Error with_format(const Any& buffer, const Body& body) {
   return Error::Success();
 }
 
+// A matrix may also be int8. Its scales are applied by the graph.
+template <typename Body>
+Error with_matrix(const Any& buffer, const Body& body) {
+  if (buffer.element_type() != ffi::S8) return with_format(buffer, body);
+  body(static_cast<std::int8_t*>(buffer.untyped_data()));
+  return Error::Success();
+}
+
 // Short rows are not worth waking a thread for.
 template <typename Body>
 void for_rows(std::int32_t ranks, Index rows, Index width, const Body& body) {
@@ -70,7 +78,7 @@ Error Linear(F32 x, Any matrix, Result<F32> out, std::int32_t ranks) {
   NXD_REQUIRE(depth > 0 && shaped(matrix, {ceil_div(columns, kPanel), depth, kPanel}));
   const Index rows = size(x) / depth;
   NXD_REQUIRE(size(*out) == rows * columns);
-  return with_format(matrix, [&](auto* data) {
+  return with_matrix(matrix, [&](auto* data) {
     linear(x.typed_data(), data, out->typed_data(), rows, depth, columns, threads(ranks));
   });
 }
@@ -80,7 +88,7 @@ Error Embedding(S32 ids, Any table, Result<F32> out, std::int32_t ranks) {
   NXD_REQUIRE(width > 0 && shaped(table, {panels, width, kPanel}) && size(*out) == size(ids) * width);
   const std::int32_t* id = ids.typed_data();
   for (Index row = 0; row < size(ids); ++row) NXD_REQUIRE(id[row] >= 0 && id[row] < panels * kPanel);
-  return with_format(table, [&](auto* data) {
+  return with_matrix(table, [&](auto* data) {
     for_rows(ranks, size(ids), width, [&](Index row) { read_row(data, id[row], width, out->typed_data() + row * width); });
   });
 }

@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <cstring>
 
-#if defined(__F16C__)
+#if defined(__AVX__)
 #include <immintrin.h>
 #elif defined(__aarch64__)
 #include <arm_neon.h>
@@ -58,6 +58,7 @@ NXD_INLINE Floats splat(float value) { return value - Floats{}; }
 NXD_INLINE Floats select(Ints mask, Floats yes, Floats no) { return (Floats)((mask & (Ints)yes) | (~mask & (Ints)no)); }
 
 NXD_INLINE float widen(float value) { return value; }
+NXD_INLINE float widen(std::int8_t value) { return value; }
 NXD_INLINE float widen(BF16 value) { return bits_as<float>(std::uint32_t{value.bits} << 16); }
 NXD_INLINE float widen(F16 value) {
   const int exponent = value.bits >> 10 & 31, fraction = value.bits & 1023;
@@ -99,6 +100,26 @@ NXD_INLINE void load_pair(const BF16* from, Floats& even, Floats& odd) {
   odd = (Floats)(words & 0xffff0000u);
 }
 
+template <typename Format>
+NXD_INLINE void load_pair_slowly(const Format* from, Floats& a, Floats& b) {
+  float wide[2 * kLanes];
+  for (int lane = 0; lane < 2 * kLanes; ++lane) wide[lane] = widen(from[lane]);
+  load_pair(wide, a, b);
+}
+
+NXD_INLINE void load_pair(const std::int8_t* from, Floats& a, Floats& b) {
+#if defined(__AVX2__)
+  a = (Floats)_mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)from)));
+  b = (Floats)_mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)(from + kLanes))));
+#elif defined(__aarch64__)
+  const int16x8_t halves = vmovl_s8(vld1_s8(from));
+  a = (Floats)vcvtq_f32_s32(vmovl_s16(vget_low_s16(halves)));
+  b = (Floats)vcvtq_f32_s32(vmovl_high_s16(halves));
+#else
+  load_pair_slowly(from, a, b);
+#endif
+}
+
 NXD_INLINE void load_pair(const F16* from, Floats& a, Floats& b) {
 #if defined(__F16C__)
   a = (Floats)_mm256_cvtph_ps(load<__m128i>(from));
@@ -107,9 +128,7 @@ NXD_INLINE void load_pair(const F16* from, Floats& a, Floats& b) {
   a = (Floats)vcvt_f32_f16(load<float16x4_t>(from));
   b = (Floats)vcvt_f32_f16(load<float16x4_t>(from + kLanes));
 #else
-  float wide[2 * kLanes];
-  for (int lane = 0; lane < 2 * kLanes; ++lane) wide[lane] = widen(from[lane]);
-  load_pair(wide, a, b);
+  load_pair_slowly(from, a, b);
 #endif
 }
 
