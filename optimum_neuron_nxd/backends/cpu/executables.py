@@ -10,19 +10,21 @@ from jax.stages import Compiled
 
 from optimum_neuron_nxd.backends.cpu.layout import Layout
 from optimum_neuron_nxd.backends.cpu.library import processor
-from optimum_neuron_nxd.backends.cpu.lowering import signature
+from optimum_neuron_nxd.backends.cpu.lowering import compile_graph
 from optimum_neuron_nxd.files import cache_root, checksum, digest, read_sealed, user_cache, write_sealed
 from optimum_neuron_nxd.plan.buckets import Graph
 from optimum_neuron_nxd.report import logger
 
-_OPTIONS: dict[str, str | bool] = {}
+# Beside the kernels, XLA is left only small loops, and its threads would compete with theirs for the cores.
+_ONE_POOL = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 _PART = "executables"
 
 
 def executable(layout: Layout, graph: Graph, file: Path) -> Compiled:
     """The executable for the lowered graph in `file`."""
+    options = _ONE_POOL if layout.kernels else {}
     # The name starts with the graph's checksum, by which `cache clean` finds the executables of an entry.
-    name = f"{checksum(file)[:20]}-{digest([processor(), jax.__version__, _OPTIONS, os.environ.get('XLA_FLAGS')])}"
+    name = f"{checksum(file)[:20]}-{digest([processor(), jax.__version__, options, os.environ.get('XLA_FLAGS')])}"
     cached = cache_root() / _PART / name  # which may be read-only
     exported = jax.export.deserialize(bytearray(file.read_bytes()))
     if code := read_sealed(cached) or read_sealed(user_cache(_PART) / name):
@@ -34,8 +36,7 @@ def executable(layout: Layout, graph: Graph, file: Path) -> Compiled:
         except Exception as error:  # whole, but from a build of XLA that this one cannot read
             logger.info(f"The cached executable for {graph.tag} does not load ({type(error).__name__})")
 
-    function = jax.jit(exported.call, donate_argnums=1, out_shardings=(layout.whole, layout.split))
-    compiled = function.lower(*signature(layout, graph)).compile(_OPTIONS)
+    compiled = compile_graph(layout, graph, exported, options)
     code, _, _ = serialize_executable.serialize(compiled)
     with contextlib.suppress(OSError):  # a full cache only costs the next start some time
         write_sealed(user_cache(_PART) / name, code)
