@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 SDK_VENV ?= .venv-sdk
 BIN = $(VENV)/bin
+# Each worker has a core to itself, and a file's tests share their models and servers.
+PYTEST = pytest --numprocesses 2 --dist loadfile
 MODEL = HuggingFaceTB/SmolLM2-135M-Instruct
 
 .PHONY: install demo test test-sdk lint bench bench-peer
@@ -25,7 +27,7 @@ lint: install
 	$(BIN)/lint-imports
 
 test: lint
-	$(BIN)/pytest --numprocesses 2
+	OMP_NUM_THREADS=1 $(BIN)/$(PYTEST)
 
 # A Neuron host's public packages: torch 2.9, torch-xla and transformers 4. Linux on x86_64 only.
 $(SDK_VENV)/.installed: pyproject.toml constraints/sdk.txt
@@ -34,7 +36,7 @@ $(SDK_VENV)/.installed: pyproject.toml constraints/sdk.txt
 	touch $@
 
 test-sdk: $(SDK_VENV)/.installed
-	$(SDK_VENV)/bin/pytest --numprocesses 2
+	OMP_NUM_THREADS=1 $(SDK_VENV)/bin/$(PYTEST)
 
 # The peer, built for this processor. It takes minutes, and is no part of CI.
 bench-peer: install

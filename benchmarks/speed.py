@@ -112,11 +112,8 @@ def main():
             raise SystemExit("--write needs llama.cpp: run `make bench-peer` first.")
         print("llama.cpp is left out; `make bench-peer` installs it.")
 
-    bandwidth, flops = machine_limits()
+    limits = []
     lines = [
-        f"With {torch.get_num_threads()} threads, this machine read {bandwidth / 1e9:.0f} GB/s and multiplied at "
-        f"{flops / 1e9:.0f} GFLOP/s.",
-        "",
         "| Model | Weights | Case | This project | llama.cpp | Ratio | transformers | Ratio |",
         "|---|---|---|--:|--:|--:|--:|--:|",
     ]
@@ -127,6 +124,7 @@ def main():
             folder = folder_of(model, Path(name))
             plain = {} if args.no_transformers else of_transformers(folder)
             for weights in args.weights:
+                limits.append(machine_limits())
                 for case, (ours, theirs) in against_llama_cpp(folder, weights, Path(name), args.rounds).items():
                     speed, cells = statistics.median(ours), ["", "", "", ""]
                     if theirs:
@@ -137,6 +135,10 @@ def main():
                         cells[2:] = f"{plain[case]:.1f}", f"{speed / plain[case]:.1f}"
                     lines.append(f"| {model} | {weights} | {case} | {speed:.1f} | {' | '.join(cells)} |")
                     print(lines[-1], flush=True)
+    bandwidth, flops = np.max(limits, axis=0) / 1e9
+    threads = torch.get_num_threads()
+    lines += ["", f"At best in this run, {threads} threads read {bandwidth:.0f} GB/s and made {flops:.0f} GFLOP/s."]
+    print(lines[-1])
     disturbance = (others_cpu_seconds() - others) / (time.monotonic() - started)
     print(f"Other processes used {max(disturbance, 0):.0%} of a core meanwhile.")
     if disturbance > 0.05:

@@ -156,6 +156,11 @@ def test_bad_arguments_are_refused_by_name(model, arguments, message):
     assert not model._exported.engine.busy
 
 
+def test_sampling_settings_without_sampling_get_a_notice(model, caplog):
+    model.generate([[5]], max_new_tokens=1, temperature=0.7, top_p=1.0)
+    assert "temperature has no effect without do_sample" in caplog.text
+
+
 def test_forward_refuses_what_it_cannot_give(model):
     with pytest.raises(NeuronError, match="output_hidden_states"):
         model([[5]], output_hidden_states=True)

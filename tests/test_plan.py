@@ -114,6 +114,7 @@ def test_speed_follows_the_shapes(folder, plan):
     assert short["tokens_per_second"] == pytest.approx(8e3 / short["decode_ms"])
     alone = estimate("--prompt_length 100")
     assert alone["tokens_per_second"] < short["tokens_per_second"] < 8 * alone["tokens_per_second"]
+    assert estimate("--prompt_length 100 --quantization int8")["decode_ms"] < 0.8 * alone["decode_ms"]
     assert estimate("--prompt_length 100 --auto_cast_type fp32")["decode_ms"] > 1.4 * alone["decode_ms"]
 
 

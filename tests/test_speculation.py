@@ -8,7 +8,8 @@ import torch
 from optimum_neuron_nxd import NeuronError
 from optimum_neuron_nxd.engine.request import Job, Request, Sampling
 from optimum_neuron_nxd.engine.speculation import DraftModel, PromptLookup, Speculator
-from tests import tiny
+from optimum_neuron_nxd.serving.loading import load
+from tests import serving, tiny
 from tests.test_check import checked
 from tests.test_parity import longrope
 
@@ -134,3 +135,21 @@ def test_check_runs_the_graphs_that_verify(llama):
     report = checked(llama.folder, speculation_length=2, on_device_sampling=False)
     assert "step_b2_t3_a32" in [audit.graph for audit in report.audits]
     assert (report.faults, len(report.comparisons)) == ([], 1)
+
+
+@pytest.mark.parametrize("drafter", ["prompt_lookup_num_tokens", "assistant_model"])
+def test_in_the_server(tmp_path, llama, model, drafter):
+    value = 4
+    if drafter == "assistant_model":
+        tiny.export(llama, quantization="int8", batch_size=3, auto_cast_type="bf16").save_pretrained(tmp_path / "draft")
+        value = str(tmp_path / "draft")
+    shapes = {"batch_size": 2, "sequence_length": 48, "max_num_batched_tokens": 8, "backend": "cpu"}
+    served = load(serving.settings(model=str(llama.folder), **shapes, **{drafter: value}))
+    prompt = tiny.prompt(5)
+    expected = model.generate([prompt], max_new_tokens=40, repetition_penalty=0.05)[0, 5:]
+    body = {"prompt": prompt, "max_tokens": 40, "temperature": 0, "repetition_penalty": 0.05, "ignore_eos": True}
+    with serving.threaded(served) as client:
+        texts = [client.post("/v1/completions", json=body | {"n": n}).json()["choices"] for n in (1, 2)]
+        assert serving.metric(client, "nxd_draft_tokens_accepted") > 10
+    text = tiny.byte_tokenizer().decode(expected, skip_special_tokens=True)
+    assert [choice["text"] for choices in texts for choice in choices] == [text] * 3

@@ -7,6 +7,7 @@ from optimum_neuron_nxd.api import drafting
 from optimum_neuron_nxd.config import whole_number
 from optimum_neuron_nxd.engine.request import Sampling
 from optimum_neuron_nxd.errors import InputError
+from optimum_neuron_nxd.report import logger
 
 # What we honour, with transformers' defaults, except that output may run to the exported length and not 20 tokens.
 DEFAULTS: dict[str, Any] = {
@@ -41,6 +42,15 @@ _OFF_AT: dict[str, Any] = {
     **{"num_assistant_tokens_schedule": "constant", "assistant_confidence_threshold": 0.4},
     **dict.fromkeys(["assistant_lookbehind", "target_lookbehind"], 10),
 }
+_SAMPLING_OFF = {
+    "temperature": 1,
+    "top_k": 1,
+    "top_p": 1,
+    "min_p": 0,
+    "typical_p": 1,
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+}
 # These tell transformers how to run, or where a file came from. No value of theirs changes a token.
 _NO_EFFECT = ("use_cache", "cache_implementation", "disable_compile", "bos_token_id", "transformers_version")
 
@@ -73,6 +83,9 @@ def gather(model_config: Any, given_config: Any, arguments: Mapping[str, Any]) -
         if name not in blank and name not in DEFAULTS and arguments[name] is not None:
             raise InputError(f"generate does not support the argument {name}.")
     settings |= arguments
+    idle = [name for name, off in _SAMPLING_OFF.items() if arguments.get(name) not in (None, 0, off)]
+    if idle and not settings["do_sample"]:
+        logger.warning(f"{', '.join(idle)} has no effect without do_sample=True.")
     for name, value in settings.items():
         if name in DEFAULTS or name in _NO_EFFECT or name.startswith("_"):
             continue

@@ -57,9 +57,8 @@ class Server(uvicorn.Server):
 def bind(host: str, port: int) -> socket.socket:
     try:
         # asyncio switches Nagle's delay off only on a socket that names TCP as its protocol.
-        family, kind, protocol, _, address = socket.getaddrinfo(host, port, 0, socket.SOCK_STREAM, socket.IPPROTO_TCP)[
-            0
-        ]
+        addresses = socket.getaddrinfo(host, port, 0, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+        family, kind, protocol, _, address = addresses[0]
         listener = socket.socket(family, kind, protocol)
         try:
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
