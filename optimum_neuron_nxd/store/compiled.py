@@ -50,7 +50,9 @@ def differences(wanted: dict[str, str], found: dict[str, str]) -> list[str]:
     if "backend" in names:
         names = ["backend"]
     return [
-        f"the {name} changed" if name in _OPAQUE else f"{name} was {found.get(name)} and is now {wanted.get(name)}"
+        f"the {name} changed"
+        if name in _OPAQUE
+        else f"{name} was {found.get(name, 'absent')} and is now {wanted.get(name, 'absent')}"
         for name in names
     ]
 
