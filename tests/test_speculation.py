@@ -129,6 +129,10 @@ def test_what_is_refused(batching, model, llama, caplog):
             batching.generate([[5]], **settings)
     batching.generate([[5]], max_new_tokens=2, prompt_lookup_num_tokens=3, no_repeat_ngram_size=2)
     assert "Not speculating" in caplog.text
+    assert "has no effect" not in caplog.text
+    batching.generate([[5]], max_new_tokens=1, num_assistant_tokens=3, max_matching_ngram_size=2)
+    assert "num_assistant_tokens has no effect" in caplog.text
+    assert "max_matching_ngram_size has no effect" in caplog.text
 
 
 def test_check_runs_the_graphs_that_verify(llama):

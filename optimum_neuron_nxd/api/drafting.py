@@ -9,6 +9,7 @@ from optimum_neuron_nxd.config import whole_number
 from optimum_neuron_nxd.engine.speculation import DraftModel, PromptLookup, Speculator
 from optimum_neuron_nxd.errors import InputError
 from optimum_neuron_nxd.export.exported import Exported
+from optimum_neuron_nxd.report import logger
 
 SETTINGS = ("assistant_model", "num_assistant_tokens", "prompt_lookup_num_tokens", "max_matching_ngram_size")
 
@@ -20,6 +21,10 @@ def speculator_for(
     prompt_lookup_num_tokens: int | None = None,
     max_matching_ngram_size: int | None = None,
 ) -> Speculator | None:
+    if num_assistant_tokens is not None and assistant_model is None:
+        logger.warning("num_assistant_tokens has no effect without assistant_model.")
+    if max_matching_ngram_size is not None and prompt_lookup_num_tokens is None:
+        logger.warning("max_matching_ngram_size has no effect without prompt_lookup_num_tokens.")
     if prompt_lookup_num_tokens is not None:
         if assistant_model is not None:
             raise InputError("assistant_model and prompt_lookup_num_tokens are two ways to draft. Give one.")
