@@ -10,6 +10,9 @@ __version__ = "0.1.0"
 
 _HOMES = {
     "NeuronModelForCausalLM": "api.causal_lm",
+    "NeuronModelForFeatureExtraction": "api.features",
+    "NeuronModelForSequenceClassification": "api.classification",
+    "NeuronModelForTokenClassification": "api.classification",
     "NxDNeuronConfig": "config",
     "pipeline": "api.pipeline",
     "NeuronError": "errors",

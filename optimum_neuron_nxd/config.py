@@ -16,6 +16,22 @@ MAX_INDEX = 2**24
 
 DTYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
 
+GENERATING = ("text-generation", "text2text-generation")
+CLASSIFYING = ("text-classification", "token-classification")
+TASKS = (*GENERATING, "feature-extraction", *CLASSIFYING)
+_TASK_SYNONYMS = {
+    **dict.fromkeys(["seq2seq-lm", "translation", "summarization"], "text2text-generation"),
+    "sentence-similarity": "feature-extraction",
+    "sequence-classification": "text-classification",
+}
+
+
+def parse_task(spelling: str) -> str:
+    name = str(spelling).strip().lower().replace("_", "-").removesuffix("-with-past")
+    if (name := _TASK_SYNONYMS.get(name, name)) not in TASKS:
+        raise InputError(f"The task {spelling!r} is not supported. Choose from {', '.join(TASKS)}.")
+    return name
+
 
 def parse_dtype(spelling: str | torch.dtype) -> torch.dtype:
     name = str(spelling).strip().lower().removeprefix("torch.")
@@ -57,11 +73,24 @@ class NxDNeuronConfig:
     prefill_buckets: Sequence[int] | None = None  # prompt tokens per step
     batch_buckets: Sequence[int] | None = None  # rows per decode step
     length_buckets: Sequence[int] | None = None  # cache positions that a step reads
+    task: str = "text-generation"
+    num_beams: int = 1  # the widest beam search of an encoder-decoder
+    ep_degree: int = 1  # the groups of ranks that share out the experts
 
     def __post_init__(self) -> None:
         self.batch_size = whole_number("batch_size", self.batch_size, 1, 4096)
         self.sequence_length = whole_number("sequence_length", self.sequence_length, 2, MAX_INDEX)
         self.tp_degree = whole_number("tensor_parallel_size", self.tp_degree, 1, MAX_TP_DEGREE)
+        self.task = parse_task(self.task)
+        self.num_beams = whole_number("num_beams", self.num_beams, 1, 64)
+        if self.num_beams > 1 and self.task != "text2text-generation":
+            raise InputError(f"num_beams is for text2text-generation, and not supported for {self.task}. Leave it out.")
+        self.ep_degree = whole_number("expert_parallel_size", self.ep_degree, 1, MAX_TP_DEGREE)
+        if self.tp_degree % self.ep_degree:
+            raise InputError(
+                f"expert_parallel_size ({self.ep_degree}) must divide tensor_parallel_size ({self.tp_degree}), which "
+                "is the number of cores."
+            )
         self.optlevel = whole_number("optlevel", self.optlevel, 1, 3)
         self.torch_dtype = parse_dtype(self.torch_dtype)
         if self.quantization is not None:
@@ -70,6 +99,8 @@ class NxDNeuronConfig:
                 raise InputError(f"The quantization {self.quantization!r} is not supported. Choose int8.")
         longest_draft = min(64, self.sequence_length - 1)
         self.speculation_length = whole_number("speculation_length", self.speculation_length, 0, longest_draft)
+        if self.speculation_length and self.task != "text-generation":
+            raise InputError(f"speculation_length is not supported for {self.task}. Leave it out.")
         if self.target is not None:
             self.target = hardware.instance_name(self.target)
         for name in ("fused_qkv", "vocab_parallel", "on_device_sampling"):
@@ -88,6 +119,15 @@ class NxDNeuronConfig:
                     f"prefill_buckets holds {self.prefill_buckets[-1]}, but prefill_chunk_size is {chunk}. "
                     "Give one or the other."
                 )
+
+    @property
+    def generates(self) -> bool:
+        return self.task in GENERATING
+
+    @property
+    def slots(self) -> int:
+        """Of the cache. Sequences that are only read are packed into one."""
+        return self.batch_size * self.num_beams if self.generates else 1
 
     @property
     def weight_dtype(self) -> torch.dtype:

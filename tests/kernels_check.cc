@@ -75,7 +75,9 @@ void check_attention(Index length, Index tokens, Index group, Index dim, Index w
   for (Index start = 0; start < length; start += tokens) {
     const Row row{1, int(start), int(std::min(tokens, length - start)), int(length)};
     const Index at_q = start * heads * dim, at_kv = start * kv_heads * dim;
-    Attention<Format>{&q[at_q], &k[at_kv], &v[at_kv], keys.data(), values.data(), &row, &out[at_q],
+    std::vector<std::int32_t> positions(tokens);
+    for (Index at = 0; at < tokens; ++at) positions[at] = row.start + at;
+    Attention<Format>{&q[at_q], &k[at_kv], &v[at_kv], keys.data(), values.data(), &row, positions.data(), &out[at_q],
                       1,        tokens,    heads,     kv_heads,    dim,           places, window, 0.3f}.run(3);
   }
   for (Index query = 0; query < length * heads; ++query) {

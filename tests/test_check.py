@@ -192,7 +192,8 @@ def test_dump(tmp_path, llama, capsys):
     from optimum_neuron_nxd.backends.rehearsal import mlir
 
     main([*arguments, "--dump", str(tmp_path)])
-    assert {path.stem for path in tmp_path.glob("*.hlo")} == {"step_b1_t1_a8", "step_b1_t8_a8", "head_b1", "head_b8"}
+    tags = {"step_b1_t1_a8", "step_b1_t8_a8", "head_b1", "head_b8", "score_b8"}
+    assert {path.stem for path in tmp_path.glob("*.hlo")} == tags
     assert b"AwsNeuronRmsNorm" in mlir.from_hlo((tmp_path / "head_b1.hlo").read_bytes())
     program, *flags = shlex.split((tmp_path / "head_b1.sh").read_text())
     assert (program, "trn2" in flags) == ("neuronx-cc", True)

@@ -12,11 +12,11 @@ from optimum_neuron_nxd.config import NxDNeuronConfig
 from optimum_neuron_nxd.errors import InputError
 from optimum_neuron_nxd.hardware import GIB
 from optimum_neuron_nxd.plan import speed
-from optimum_neuron_nxd.plan.buckets import with_buckets
+from optimum_neuron_nxd.plan.buckets import Graph, with_buckets
 from optimum_neuron_nxd.plan.fit import check_fit
 from optimum_neuron_nxd.plan.program import Program
 from optimum_neuron_nxd.plan.published import ROWS
-from optimum_neuron_nxd.plan.work import RankShape
+from optimum_neuron_nxd.plan.work import Work
 from tests import tiny
 from tests.full_size import CONFIGS
 
@@ -71,9 +71,10 @@ def test_the_fitted_rates_are_physically_possible():
 
 @pytest.mark.parametrize(("name", "row"), [(SMALL, ROWS[7]), (LARGE, ROWS[3]), (LARGE, ROWS[12])])
 def test_published_rows_are_counted_as_the_modules_are(name, row):
-    ours = RankShape.of(program(name, tp_degree=row.tp).build(), on_device_sampling=True)
+    built, step = program(name, tp_degree=row.tp), Graph("step", 3, 5, 64)
+    ours = Work.of(built, built.build(), step)
     norms = (2 * row.model.layers) * row.model.hidden * 2
-    assert row.shape(1) == dataclasses.replace(ours, weight_bytes=ours.weight_bytes - norms)
+    assert row.work(step) == dataclasses.replace(ours, read=ours.read - norms)
 
 
 @pytest.mark.parametrize("name", PARAMETERS)

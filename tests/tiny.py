@@ -79,9 +79,9 @@ class Tiny:
         return self
 
 
-def checkpoint(folder, family, tokenizer=False, seed=0, dtype=torch.float32, **changes):
-    settings = SIZES | FAMILIES[family] | changes
-    model = transformers.AutoModelForCausalLM.from_config(
+def checkpoint(folder, family, tokenizer=False, seed=0, dtype=torch.float32, auto=None, **changes):
+    settings = SIZES | FAMILIES.get(family, {}) | changes
+    model = (auto or transformers.AutoModelForCausalLM).from_config(
         transformers.AutoConfig.for_model(family, **json.loads(json.dumps(settings)))
     )
     random = torch.Generator().manual_seed(seed)

@@ -1,175 +1,45 @@
 """`NeuronModelForCausalLM`."""
 
 import contextlib
-import copy
 import dataclasses
-import functools
-import json
-import os
-import threading
-from pathlib import Path
-from typing import Any, Self
+import math
+import numbers
+from typing import Any, NamedTuple
 
 import torch
 
 from optimum_neuron_nxd.api import drafting, generation, settings
+from optimum_neuron_nxd.api.base import NeuronModel, PathLike, refuse_other_inputs
 from optimum_neuron_nxd.api.inputs import Batch
-from optimum_neuron_nxd.backends.choice import for_export, for_loading
-from optimum_neuron_nxd.checkpoint.source import Source
-from optimum_neuron_nxd.checkpoint.tokenizer import load_tokenizer
-from optimum_neuron_nxd.config import NxDNeuronConfig
 from optimum_neuron_nxd.engine.request import Request
 from optimum_neuron_nxd.errors import InputError
-from optimum_neuron_nxd.export.exported import Exported, read_program
-from optimum_neuron_nxd.export.migration import read_record, settings_for
-from optimum_neuron_nxd.export.options import check_agreement, check_task, check_validation, note_remote_code
-from optimum_neuron_nxd.export.reference import transformers_config
-from optimum_neuron_nxd.export.validation import validate
+from optimum_neuron_nxd.export.exported import Exported
 from optimum_neuron_nxd.files import json_bytes
-from optimum_neuron_nxd.store.folder import is_export
-from optimum_neuron_nxd.store.upload import Destination
-
-PathLike = str | os.PathLike[str]
-_SOURCE_OPTIONS = ("revision", "token", "cache_dir", "force_download", "local_files_only", "subfolder")
-_COMPILE_OPTIONS = ("disable_validation", "atol", "disable_neuron_cache", "compiler_workdir")
 
 
-class NeuronModelForCausalLM:
-    """A compiled decoder. Make one with `from_pretrained` or `export`.
+class Scores(NamedTuple):
+    """Both are float32 [batch, length - 1]. Column `i` is about the token in column `i + 1` of the input."""
 
-    Wherever a model is named, these options say how to reach it: `revision`, `token`, `cache_dir`, `force_download`,
-    `local_files_only` and `subfolder`.
-    """
+    logprobs: torch.Tensor
+    entropy: torch.Tensor
 
-    device = torch.device("cpu")  # where inputs and outputs live, on every back end
+
+class NeuronModelForCausalLM(NeuronModel):
+    """A compiled decoder that generates text."""
+
+    _task = "text-generation"
 
     def __init__(self, exported: Exported) -> None:
-        self._exported = exported
-        self._lock = threading.RLock()  # the cache has one user at a time
+        super().__init__(exported)
         self.generation_config = self._stored_generation_config()
 
-    @classmethod
-    def get_neuron_config(
-        cls,
-        model_name_or_path: PathLike,
-        config: Any = None,
-        token: str | bool | None = None,
-        revision: str | None = None,
-        instance_type: str | None = None,
-        batch_size: int | None = None,
-        sequence_length: int | None = None,
-        tensor_parallel_size: int | None = None,
-        **options: Any,
-    ) -> NxDNeuronConfig:
-        """The settings for exporting a checkpoint, with defaults for all that is not given."""
-        options |= {"instance_type": instance_type, "batch_size": batch_size, "sequence_length": sequence_length}
-        options |= {"tensor_parallel_size": tensor_parallel_size, "token": token, "revision": revision}
-        return settings_for(_source(model_name_or_path, options), _as_dict(config), options)
-
-    @classmethod
-    def export(
-        cls,
-        model_id: PathLike,
-        neuron_config: NxDNeuronConfig,
-        config: Any = None,
-        token: str | bool | None = None,
-        revision: str | None = None,
-        load_weights: bool = False,
-        *,
-        backend: str = "auto",
-        disable_validation: bool = False,
-        atol: float | None = None,
-        disable_neuron_cache: bool = False,
-        compiler_workdir: PathLike | None = None,
-        **options: Any,
-    ) -> Self:
-        """Compile a checkpoint and compare it with transformers. Without `load_weights`, they load on first use."""
-        if not isinstance(neuron_config, NxDNeuronConfig):
-            raise InputError("neuron_config must be an NxDNeuronConfig, such as get_neuron_config returns.")
-        if revision is None and neuron_config.checkpoint_id == os.fspath(model_id):
-            revision = neuron_config.checkpoint_revision
-        options |= {"token": token, "revision": revision}
-        source = _source(model_id, options)
-        if options:
-            raise InputError(f"export does not take {', '.join(options)}. Shapes and types go in neuron_config.")
-        check_validation(disable_validation, atol)
-        chosen = for_export(backend, neuron_config.target, compiler_workdir)
-        exported = Exported.compile(source, neuron_config, chosen, _as_dict(config), not disable_neuron_cache)
-        if not disable_validation:
-            validate(exported, atol)
-        if load_weights:
-            _ = exported.engine
-        return cls(exported)
-
-    @classmethod
-    def from_pretrained(
-        cls, model_id: PathLike, *, export: bool = False, backend: str = "auto", config: Any = None, **options: Any
-    ) -> Self:
-        """Load an export, or with `export=True` compile a checkpoint, taking the options of `get_neuron_config`.
-
-        Export options may be given when loading too, and must then agree with the export. A folder that
-        optimum-neuron exported is exported again, and options then override the shapes that it records.
-        """
-        check_task(options.pop("task", None))
-        reach = {name: options[name] for name in _SOURCE_OPTIONS if name in options}
-        compiling = {name: options.pop(name) for name in _COMPILE_OPTIONS if name in options}
-        source = _source(model_id, options)
-        if not export and read_record(source) is not None:
-            export = True
-            if options.get("instance_type") is None:  # the caller wants a model that runs here
-                backend = for_loading(backend).name
-        if export:
-            neuron_config = settings_for(source, _as_dict(config), options)
-            reach["revision"] = source.commit
-            return cls.export(model_id, neuron_config, config, load_weights=True, backend=backend, **reach, **compiling)
-        if unused := [*compiling, *["config"] * (config is not None)]:
-            raise InputError(f"{', '.join(unused)} applies only with export=True.")
-        check_agreement(read_program(source).neuron_config, options)
-        exported = Exported.open(source, for_loading(backend))
-        _ = exported.engine
-        return cls(exported)
-
     def save_pretrained(self, save_directory: PathLike) -> None:
-        """Write a self-contained export: configuration, tokenizer, weights and compiled graphs."""
         if vars(self.generation_config) != vars(self._stored_generation_config()):
             changed = self.generation_config.to_diff_dict()
             checkpoint = self._exported.checkpoint
             companions = checkpoint.companions | {"generation_config.json": json_bytes(changed)}
             self._exported.checkpoint = dataclasses.replace(checkpoint, generation=changed, companions=companions)
-        self._exported.save(save_directory)
-
-    def push_to_hub(
-        self,
-        save_directory: PathLike,
-        repository_id: str,
-        private: bool | None = None,
-        revision: str | None = None,
-        token: str | bool = True,
-        endpoint: str | None = None,
-    ) -> str:
-        """Upload the export in `save_directory`, saving it there first if need be. Returns the commit's address."""
-        if not is_export(Path(save_directory).expanduser()):
-            self.save_pretrained(save_directory)
-        return self._exported.push(save_directory, Destination(repository_id, private, revision, token, endpoint))
-
-    @property
-    def neuron_config(self) -> NxDNeuronConfig:
-        """A copy of the export's settings."""
-        return copy.copy(self._exported.program.neuron_config)
-
-    @property
-    def backend(self) -> str:
-        """The back end that runs the model on this host."""
-        return self._exported.runtime.name
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self._exported.program.neuron_config.torch_dtype
-
-    @functools.cached_property
-    def config(self) -> Any:
-        """The model's configuration, as transformers has it."""
-        return transformers_config(self._exported.program.config)
+        super().save_pretrained(save_directory)
 
     def generate(
         self, input_ids: Any = None, attention_mask: Any = None, generation_config: Any = None, **kwargs: Any
@@ -190,18 +60,11 @@ class NeuronModelForCausalLM:
             finally:
                 engine.speculator = None
 
-    @functools.cached_property
-    def _tokenizer(self) -> Any:
-        return load_tokenizer(self._exported.checkpoint.source)
-
     def forward(self, input_ids: Any, *, attention_mask: Any = None, return_dict: bool = True, **kwargs: Any) -> Any:
         """The float32 `logits` of every position, [batch, length, vocab], with zeros at padding. Keeps no state."""
         from transformers.modeling_outputs import CausalLMOutput
 
-        if unsupported := [name for name, value in kwargs.items() if value is not None and value is not False]:
-            raise InputError(
-                f"forward does not support {', '.join(unsupported)}. It takes input_ids and attention_mask."
-            )
+        refuse_other_inputs(kwargs)
         batch = Batch.of(input_ids, attention_mask)
         requests = [Request(prompt, 0, logits="all") for prompt in batch.prompts()]
         columns = [mask.nonzero()[:, 0] for mask in batch.mask]
@@ -217,21 +80,20 @@ class NeuronModelForCausalLM:
                 columns[row] = columns[row][count:]
         return (logits,) if return_dict is False else CausalLMOutput(logits=logits)
 
-    __call__ = forward
-
-    def eval(self) -> Self:
-        return self
+    def score(self, input_ids: Any, attention_mask: Any = None, temperature: float = 1.0) -> Scores:
+        """Each token's log-probability after those before it, and the entropy there. Zero for padding and a first."""
+        if (
+            isinstance(temperature, bool)
+            or not isinstance(temperature, numbers.Real)
+            or not 1e-6 <= temperature < math.inf
+        ):
+            raise InputError(f"temperature must be a number from 1e-06 up, not {temperature!r}.")
+        batch = Batch.of(input_ids, attention_mask)
+        with self._lock:
+            self._exported.engine.forget()  # the reader writes over what a slot holds
+            rows = self._exported.reader.score(batch.prompts(), float(temperature))
+        scored = Batch(batch.ids, batch.mask & (batch.mask.cumsum(1) > 1)).spread(rows)[:, 1:]
+        return Scores(scored[..., 0].contiguous(), scored[..., 1].contiguous())
 
     def _stored_generation_config(self) -> Any:
         return settings.generation_config_of(self._exported.checkpoint.generation, self._exported.program.config.raw)
-
-
-def _source(model: PathLike, options: dict[str, Any]) -> Source:
-    """Take the options that say how to reach `model` out of `options`."""
-    note_remote_code(options.pop("trust_remote_code", None))
-    reach = {name: value for name in _SOURCE_OPTIONS if (value := options.pop(name, None)) is not None}
-    return Source(model, **reach)
-
-
-def _as_dict(config: Any) -> dict[str, Any] | None:
-    return config if config is None or isinstance(config, dict) else json.loads(config.to_json_string(use_diff=False))

@@ -25,6 +25,9 @@ def speculator_for(
         logger.warning("num_assistant_tokens has no effect without assistant_model.")
     if max_matching_ngram_size is not None and prompt_lookup_num_tokens is None:
         logger.warning("max_matching_ngram_size has no effect without prompt_lookup_num_tokens.")
+    if (assistant_model is not None or prompt_lookup_num_tokens is not None) and model.program.recurrent:
+        logger.warning("Not speculating: this model's recurrent state cannot be rewound after a wrong draft.")
+        return None
     if prompt_lookup_num_tokens is not None:
         if assistant_model is not None:
             raise InputError("assistant_model and prompt_lookup_num_tokens are two ways to draft. Give one.")

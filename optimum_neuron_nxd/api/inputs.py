@@ -1,8 +1,10 @@
 """Padded batches, as a tokenizer gives them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -29,6 +31,11 @@ class Batch:
     def prompts(self) -> list[list[int]]:
         """Each row without its padding, on whichever side that is."""
         return [ids[mask].tolist() for ids, mask in zip(self.ids, self.mask, strict=True)]
+
+    def spread(self, rows: Sequence[np.ndarray]) -> Tensor:
+        """The reverse of `prompts`: from each row's [tokens, width] to [batch, length, width], with zero padding."""
+        values = torch.from_numpy(np.concatenate(rows))
+        return values.new_zeros(*self.mask.shape, values.shape[1]).index_put_((self.mask,), values)
 
 
 def _matrix(name: str, value: Any) -> Tensor:

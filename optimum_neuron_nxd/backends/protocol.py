@@ -21,6 +21,11 @@ class Runner(Protocol):
         """Run one graph on every rank, and return rank 0's outputs. If it raises, the state is undefined."""
 
 
+class Loaded(Runner, Protocol):
+    def set_weights(self, stored: Mapping[str, Stored]) -> None:
+        """Take other weights, or if that raises, keep the old ones. Afterwards the state is undefined."""
+
+
 class Backend(Protocol):
     name: str
     target: str | None  # the instance type that it compiles for, if it needs a device
@@ -31,5 +36,5 @@ class Backend(Protocol):
     def compile(self, program: Program, folder: Path) -> None:
         """Write every graph of `program` into the empty `folder`."""
 
-    def load(self, program: Program, folder: Path, stored: Mapping[str, Stored]) -> Runner:
+    def load(self, program: Program, folder: Path, stored: Mapping[str, Stored]) -> Loaded:
         """Load what `compile` wrote, with a checkpoint's weights and zeroed state."""

@@ -51,10 +51,12 @@ class ModelConfig:
     rope: Rope
     stored_dtype: torch.dtype | None
     raw: Mapping[str, Any] = dataclasses.field(repr=False)
+    # A family's own checked settings. Graphs may depend on these and not on `raw`, which the compile cache ignores.
+    options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     def __getattr__(self, name: str) -> Any:
         try:
-            return self.__dict__["raw"][name]
+            return self.__dict__["options" if name in self.__dict__["options"] else "raw"][name]
         except KeyError:
             raise AttributeError(f"config.json has no {name!r}") from None
 

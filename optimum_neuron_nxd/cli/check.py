@@ -21,6 +21,9 @@ _SHAPES = {
     "batch_size": int,
     "sequence_length": int,
     "tensor_parallel_size": int,
+    "expert_parallel_size": int,
+    "task": str,
+    "num_beams": int,
     "auto_cast_type": str,
     "quantization": str,
     "instance_type": str,
@@ -106,7 +109,7 @@ def _text(about: dict[str, Any], report: "Report") -> str:
         _ROW.format("Per rank", "MFLOP", "/ least", "attends", "all-reduce", "all-gather", "bytes out"),
     ]
     for audit in report.audits:
-        work = f"{audit.flops / 1e6:,.1f}", f"{audit.flops / audit.least_flops:.2f}", audit.attended
+        work = f"{audit.flops / 1e6:,.1f}", f"{audit.flops / max(audit.least_flops, 1):.2f}", audit.attended
         collectives = (audit.collectives.get(name, 0) for name in ("all_reduce", "all_gather"))
         lines.append(_ROW.format(audit.graph, *work, *collectives, f"{audit.bytes_out:,}"))
     lines.append("")

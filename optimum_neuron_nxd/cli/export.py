@@ -9,7 +9,7 @@ from optimum_neuron_nxd.report import logger
 
 HELP = "Compile a Hugging Face model, and compare it with transformers"
 
-# Flags of optimum-neuron that a decoder cannot honour.
+# Flags of optimum-neuron that we cannot honour.
 _REFUSED = {
     "inline-weights-neff": "weights are always inputs of the graphs, so that fine-tunes share them",
     "output_hidden_states": "the graphs return tokens and logits only",
@@ -19,7 +19,7 @@ _OPTIONS = (
     *("batch_size", "sequence_length", "tensor_parallel_size", "num_cores", "instance_type", "auto_cast_type"),
     *("torch_dtype", "fused_qkv", "vocab_parallel", "on_device_sampling", "optlevel"),
     *("prefill_chunk_size", "prefill_buckets", "batch_buckets", "length_buckets"),
-    *("quantization", "speculation_length"),
+    *("quantization", "speculation_length", "task", "num_beams", "expert_parallel_size"),
 )
 
 
@@ -28,7 +28,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser, "model", "-m", required=True, help="Hub id or folder of the checkpoint, or of an optimum-neuron export"
     )
     parser.add_argument("output", help="folder to write the export to")
-    flag(parser, "task", default="auto", help="auto or text-generation")
+    flag(
+        parser,
+        "task",
+        default="auto",
+        help="text-generation, text2text-generation, feature-extraction, text-classification or token-classification "
+        "(default: by the checkpoint's architecture)",
+    )
     add_backend_flag(parser)
     add_source_flags(parser)
 
@@ -41,6 +47,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=int,
         help="cores that share the model, up to 64 (default: 1, or by instance type)",
     )
+    flag(shapes, "expert_parallel_size", type=int, help="groups of those cores that share out the experts (default: 1)")
+    flag(shapes, "num_beams", type=int, help="the widest beam search of an encoder-decoder (default: 1)")
     flag(shapes, "prefill_chunk_size", type=int, help="most prompt tokens in one step (default: 512)")
     flag(shapes, "prefill_buckets", type=sizes, metavar="N,N", help="prompt tokens per step")
     flag(shapes, "batch_buckets", type=sizes, metavar="N,N", help="rows per decode step")
@@ -68,7 +76,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     # The rest of optimum-neuron's flags, so that its command lines get an answer.
     hidden = argparse.SUPPRESS
     flag(parser, "num_cores", type=int, help=hidden)
-    flag(parser, "num_beams", type=int, help=hidden)
     flag(parser, "torch_dtype", help=hidden)
     flag(parser, "auto_cast", choices=("none", "matmul", "all"), help=hidden)
     for name in ("trust-remote-code", "dynamic-batch-size", *_REFUSED):
@@ -87,7 +94,6 @@ def run(args: argparse.Namespace) -> None:
     from optimum_neuron_nxd.export.validation import validate
     from optimum_neuron_nxd.store.folder import check_target
 
-    options.check_task(args.task)
     options.check_validation(args.disable_validation, args.atol)
     options.note_remote_code(args.trust_remote_code)
     check_target(args.output)
@@ -113,8 +119,6 @@ def _settle_old_flags(args: argparse.Namespace) -> None:
     for name, reason in _REFUSED.items():
         if getattr(args, name.replace("-", "_")):
             raise InputError(f"--{name} is not supported: {reason}. Leave it out.")
-    if args.num_beams not in (None, 1):
-        raise InputError("--num_beams is not supported for decoders, which are greedy or sample. Leave it out.")
     if args.dynamic_batch_size:
         logger.warning("--dynamic-batch-size is not needed: an export takes batches of any size.")
     if args.auto_cast == "none" and args.auto_cast_type:

@@ -29,6 +29,9 @@ _OPTIONS = (
     "auto_cast_type",
     "quantization",
     "tensor_parallel_size",
+    "expert_parallel_size",
+    "task",
+    "num_beams",
 )
 
 
@@ -42,6 +45,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flag(parser, "quantization", help="int8, for matrices of half the size of bf16")
     flag(parser, "instance_type", help="only this family, such as inf2, or this size, such as inf2.8xlarge")
     flag(parser, "tensor_parallel_size", type=int, help="only this degree (default: each that AWS documents)")
+    flag(parser, "expert_parallel_size", type=int, help="groups of cores that share out the experts (default: 1)")
+    flag(parser, "task", help="as for export (default: by the checkpoint's architecture)")
+    flag(parser, "num_beams", type=int, help="the widest beam search of an encoder-decoder (default: 1)")
     flag(parser, "json", action="store_true", help="print JSON and not a table")
     add_source_flags(parser)
 
@@ -68,6 +74,7 @@ def run(args: argparse.Namespace) -> None:
         for instance in instances
         for degree in sorted({config.tp_degree, *(() if args.tensor_parallel_size else instance.tp_degrees)})
         if args.tensor_parallel_size or degree <= instance.cores  # an export's own degree may be beyond a size
+        if degree % config.ep_degree == 0
     ]
     choices = survey(program, layouts, prompt)
     fits = any(not choice.obstacles for choice in choices)

@@ -29,7 +29,7 @@ class Engine:
         self.speculator: Speculator | None = None
         self._stepper = Stepper(program, runner, graphs or program.graphs)
         self._switch = switch_length(program.config.rope, self.length) or self.length
-        self._slots = Slots(config.batch_size)
+        self._slots = Slots(config.batch_size, rewinds=not program.recurrent)
 
     @property
     def busy(self) -> bool:

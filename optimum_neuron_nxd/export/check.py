@@ -1,7 +1,6 @@
 """`check`: all that can be learnt about an export without a Neuron device, and with one, what the device gives."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,19 +14,14 @@ from optimum_neuron_nxd.checkpoint.checkpoint import Checkpoint
 from optimum_neuron_nxd.checkpoint.source import Source
 from optimum_neuron_nxd.checkpoint.tokenizer import load_tokenizer
 from optimum_neuron_nxd.engine.engine import Engine
-from optimum_neuron_nxd.engine.request import Job, Request
-from optimum_neuron_nxd.engine.speculation import Speculator
 from optimum_neuron_nxd.errors import GraphError, InputError, NeuronError
+from optimum_neuron_nxd.export.comparison import TOLERANCES, Comparison
 from optimum_neuron_nxd.export.divergence import first_divergence
 from optimum_neuron_nxd.export.exported import Exported
 from optimum_neuron_nxd.export.reference import NoReferenceError, load_reference, require_reference
-from optimum_neuron_nxd.export.validation import TOLERANCES, Comparison, compare, short_request
-from optimum_neuron_nxd.plan.buckets import Graph
+from optimum_neuron_nxd.export.trials import Generation, Trial, all_trials, short_request
 from optimum_neuron_nxd.plan.program import Program
 from optimum_neuron_nxd.report import progress
-
-_ROWS = 3  # live rows in a batch
-_NEW_TOKENS = 4
 
 
 @dataclasses.dataclass
@@ -100,8 +94,9 @@ def _compare(program: Program, checkpoint: Checkpoint, stage: Stage, atol: float
 
     stage.load(checkpoint.tensors)
     failed = _run_all(program, checkpoint, stage, reference, share, atol, "XLA on the CPU", report)
-    if failed:
-        report.faults.append(first_divergence(program, checkpoint.tensors, reference, *failed, share))
+    if isinstance(failed, Generation):
+        request = failed.requests[0]
+        report.faults.append(first_divergence(program, checkpoint.tensors, reference, request, failed.graphs, share))
     if host.has_device():
         _compare_on_device(program, checkpoint, reference, share, atol, report)
     else:
@@ -122,6 +117,8 @@ def _compare_on_device(
     if reference is not None:
         _run_all(program, checkpoint, runner, reference, share, atol, "the Neuron device", report)
         return
+    if not program.neuron_config.generates:
+        return
     # With no oracle, what is left is a text for a person to judge.
     *_, (_, last) = Engine(program, runner).run([short_request(program, checkpoint)])
     text = load_tokenizer(checkpoint.source).decode(last.job.tokens) if checkpoint.has_tokenizer else last.job.tokens
@@ -137,47 +134,15 @@ def _run_all(
     atol: float | None,
     place: str,
     report: Report,
-) -> tuple[Request, list[Graph]] | None:
-    """Run every graph and compare. Returns a request and the graphs that gave a wrong answer, if any did."""
+) -> Trial | None:
+    """Run every graph and compare. Returns the trial that gave a wrong answer, if any did."""
     results = []
-    for graphs, requests in progress(list(_trials(program, checkpoint)), f"Running on {place}"):
-        engine = Engine(program, runner, graphs)
-        if graphs[0].batch > 1:
-            engine.speculator = Speculator(_Repeater(), graphs[0].tokens, always=True)
-        results.append(compare(engine, reference, requests, share, atol))
+    for trial in progress(list(all_trials(program, checkpoint)), f"Running on {place}"):
+        results.append(trial.compare(runner, reference, share, atol))
         if not results[-1].passed:
             report.comparisons[place] = results[-1]
-            report.faults.append(f"On {place}, {graphs[0].tag} with {graphs[1].tag} does not match transformers.")
-            return requests[0], graphs
+            graphs = " with ".join(graph.tag for graph in trial.graphs[:2])
+            report.faults.append(f"On {place}, {graphs} does not match transformers.")
+            return trial
     report.comparisons[place] = Comparison.of_all(results)
     return None
-
-
-class _Repeater:
-    """Any draft will do to run a graph that verifies."""
-
-    cost = 0.0
-
-    def propose(self, jobs: Sequence[Job], count: int) -> list[list[int]]:
-        return [job.tokens[-1:] * count for job in jobs]
-
-
-def _trials(program: Program, checkpoint: Checkpoint) -> Iterator[tuple[list[Graph], Sequence[Request]]]:
-    """Pairs of a prefill and a decode graph, with a head, so that every graph is run. Each pair has its own prompts."""
-    steps = [graph for graph in program.graphs if graph.kind == "step"]
-    prefills = [graph for graph in steps if graph.tokens > 1 and graph.batch == 1]
-    kinds = prefills, [graph for graph in steps if graph.tokens == 1], program.graphs[len(steps) :]
-    trials = [[graphs[min(turn, len(graphs) - 1)] for graphs in kinds] for turn in range(max(map(len, kinds)))]
-    for verify in (graph for graph in steps if graph.tokens > 1 and graph.batch > 1):
-        trials.append([verify, *trials[-1][1:], dataclasses.replace(verify, batch=1)])
-    prompt = list(short_request(program, checkpoint).prompt)
-    for turn, graphs in enumerate(trials):
-        room = min(graphs[0].attended, graphs[1].attended, program.config.rope.original_length)
-        new_tokens = min(_NEW_TOKENS, room // 2)
-        # Different in every trial and row, so that nothing left in a slot can hide a write that was lost.
-        starts = [(turn + row) % len(prompt) for row in range(min(_ROWS, graphs[1].batch))]
-        prompts = [(prompt[start:] + prompt[:start])[: room - new_tokens] for start in starts]
-        yield (
-            graphs,
-            [Request(p[: max(1, len(p) - row)], new_tokens, logits="all") for row, p in enumerate(prompts)],
-        )

@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from optimum_neuron_nxd.backends.choice import for_running
-from optimum_neuron_nxd.backends.protocol import Backend
+from optimum_neuron_nxd.backends.protocol import Backend, Loaded
 from optimum_neuron_nxd.checkpoint.checkpoint import Checkpoint, read_config
 from optimum_neuron_nxd.checkpoint.source import Source
+from optimum_neuron_nxd.checkpoint.tensors import Stored
 from optimum_neuron_nxd.checkpoint.tokenizer import load_tokenizer
 from optimum_neuron_nxd.config import DTYPE_NAMES, NxDNeuronConfig
 from optimum_neuron_nxd.engine.engine import Engine
+from optimum_neuron_nxd.engine.reader import Reader
 from optimum_neuron_nxd.errors import CheckpointError, InputError
 from optimum_neuron_nxd.export import migration
 from optimum_neuron_nxd.files import json_bytes
@@ -83,13 +85,35 @@ class Exported:
         return for_running(self.backend)
 
     @functools.cached_property
-    def engine(self) -> Engine:
+    def runner(self) -> Loaded:
         """Loads the weights, on first use."""
         if self.runtime is self.backend:
             graphs = self._whole_graphs()
         else:
             graphs = graphs_for(self.program, self.runtime, use_cache=self.use_cache)
-        return Engine(self.program, self.runtime.load(self.program, graphs, self.checkpoint.tensors))
+        return self.runtime.load(self.program, graphs, self.checkpoint.tensors)
+
+    @functools.cached_property
+    def engine(self) -> Engine:
+        if not self.program.neuron_config.generates:
+            raise InputError(f"This is an export for {self.program.neuron_config.task}, which generates no text.")
+        return Engine(self.program, self.runner)
+
+    @functools.cached_property
+    def reader(self) -> Reader:
+        return Reader(self.program, self.runner)
+
+    def swap_weights(self, tensors: dict[str, Stored], origin: Source | None) -> None:
+        """All or nothing. What is saved afterwards holds the new weights."""
+        if "runner" in vars(self):
+            self.runner.set_weights(tensors)
+        else:
+            self.program.convert(self.program.build(), tensors)
+        if "engine" in vars(self):
+            self.engine.forget()
+        self.checkpoint = dataclasses.replace(self.checkpoint, tensors=tensors)
+        config = self.program.neuron_config
+        config.checkpoint_id, config.checkpoint_revision = (origin.name, origin.commit) if origin else (None, None)
 
     def save(self, directory: str | os.PathLike[str]) -> None:
         target = folder.check_target(directory)

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,10 +10,9 @@ import torch
 from optimum_neuron_nxd.checkpoint.checkpoint import read_config
 from optimum_neuron_nxd.checkpoint.source import Source
 from optimum_neuron_nxd.checkpoint.tensors import open_tensors
-from optimum_neuron_nxd.config import DTYPE_NAMES, NxDNeuronConfig, parse_dtype
+from optimum_neuron_nxd.config import DTYPE_NAMES, GENERATING, NxDNeuronConfig, parse_dtype, parse_task
 from optimum_neuron_nxd.errors import InputError
-from optimum_neuron_nxd.models.registry import identify
-from optimum_neuron_nxd.plan.buckets import with_buckets
+from optimum_neuron_nxd.models.registry import Family, identify
 from optimum_neuron_nxd.plan.fit import default_tp
 from optimum_neuron_nxd.plan.program import Program
 from optimum_neuron_nxd.report import logger
@@ -24,14 +24,21 @@ SPELLINGS: dict[str, tuple[str, ...]] = {
     "tp_degree": ("tensor_parallel_size", "num_cores"),
     "torch_dtype": ("auto_cast_type", "torch_dtype", "dtype"),
     "target": ("instance_type",),
+    "ep_degree": ("expert_parallel_size",),
     **{
         name: (name,)
         for name in (
             *("batch_size", "sequence_length", "fused_qkv", "vocab_parallel", "on_device_sampling", "optlevel"),
             *("prefill_chunk_size", "prefill_buckets", "batch_buckets", "length_buckets"),
-            *("quantization", "speculation_length"),
+            *("quantization", "speculation_length", "task", "num_beams"),
         )
     },
+}
+_PARSERS: dict[str, Callable[[Any], Any]] = {"torch_dtype": parse_dtype, "task": parse_task}
+_TASK_OF_ARCHITECTURE = {
+    "ForSequenceClassification": "text-classification",
+    "ForTokenClassification": "token-classification",
+    "Model": "feature-extraction",
 }
 
 
@@ -43,9 +50,9 @@ def fields_of(options: dict[str, Any]) -> dict[str, Any]:
         if name not in field_of:
             raise InputError(f"Unknown option {name!r}. The export options are {', '.join(field_of)}.")
         field = field_of[name]
-        if value is None or (field == "torch_dtype" and value == "auto"):
+        if value is None or (field in _PARSERS and value == "auto"):
             continue
-        value = parse_dtype(value) if field == "torch_dtype" else value
+        value = _PARSERS[field](value) if field in _PARSERS else value
         if fields.setdefault(field, value) != value:
             raise InputError(
                 f"{' and '.join(SPELLINGS[field][:2])} mean the same, but are {fields[field]} and {value}. Give one."
@@ -55,13 +62,24 @@ def fields_of(options: dict[str, Any]) -> dict[str, Any]:
 
 def neuron_config_for(source: Source, raw_config: dict[str, Any] | None, options: dict[str, Any]) -> NxDNeuronConfig:
     fields = fields_of(options)
-    family, config = identify(read_config(source) if raw_config is None else raw_config)
+    raw = read_config(source) if raw_config is None else raw_config
+    family, config = identify(raw)
+    if "task" not in fields:
+        fields["task"] = _likeliest_task(source, raw, family)
+    if fields["task"] not in GENERATING and "on_device_sampling" in fields:
+        raise InputError(f"on_device_sampling does not apply to {fields['task']}. Leave it out.")
+    if fields["task"] not in GENERATING and "text-generation" in family._tasks:
+        if "batch_buckets" in fields:
+            raise InputError(f"batch_buckets does not apply to {fields['task']}, which has no decode steps.")
+        if fields.get("batch_size", 1) != 1:
+            logger.warning("batch_size is not needed: sequences are packed, so the export takes batches of any size.")
     length = fields.setdefault("sequence_length", min(config.max_position_embeddings, DEFAULT_SEQUENCE_LENGTH))
     if "torch_dtype" not in fields:
         fields["torch_dtype"] = config.stored_dtype or _commonest_dtype(source)
-    neuron_config = NxDNeuronConfig(checkpoint_id=source.name, checkpoint_revision=source.commit, **fields)
+    least = {"tp_degree": fields.get("ep_degree", 1)}
+    neuron_config = NxDNeuronConfig(checkpoint_id=source.name, checkpoint_revision=source.commit, **least | fields)
     if neuron_config.target and "tp_degree" not in fields:
-        degree = default_tp(Program(family, config, with_buckets(neuron_config)), neuron_config.target)
+        degree = default_tp(Program.of(raw, neuron_config), neuron_config.target)
         neuron_config = dataclasses.replace(neuron_config, tp_degree=degree)
     trained = max(
         config.max_position_embeddings, int(config.rope.original_length * config.rope.options.get("factor", 1))
@@ -71,6 +89,14 @@ def neuron_config_for(source: Source, raw_config: dict[str, Any] | None, options
             f"sequence_length is {length}, but the model was made for {trained}; expect poor text past that."
         )
     return neuron_config
+
+
+def _likeliest_task(source: Source, raw_config: dict[str, Any], family: Family) -> str:
+    if (source.fetch(["modules.json"]) / "modules.json").is_file():  # sentence-transformers saved it
+        return "feature-extraction"
+    names = [str(name) for name in raw_config.get("architectures") or ()]
+    tasks = (task for ending, task in _TASK_OF_ARCHITECTURE.items() if any(name.endswith(ending) for name in names))
+    return next(tasks, family._tasks[0])
 
 
 def _commonest_dtype(source: Source) -> torch.dtype:

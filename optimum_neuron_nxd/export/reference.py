@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ import torch
 from optimum_neuron_nxd.checkpoint import int8
 from optimum_neuron_nxd.checkpoint.checkpoint import Checkpoint
 from optimum_neuron_nxd.checkpoint.model_config import ModelConfig
-from optimum_neuron_nxd.config import NxDNeuronConfig
+from optimum_neuron_nxd.config import CLASSIFYING, NxDNeuronConfig
 from optimum_neuron_nxd.plan.program import Program
 from optimum_neuron_nxd.report import gigabytes
 
@@ -66,11 +66,27 @@ def load_reference(program: Program, checkpoint: Checkpoint) -> Any:
     with _quiet():
         try:
             config = transformers_config(program.config)
-            model_cls = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+            # Not every family has classifiers in transformers, so `outputs_of` adds their one linear layer.
+            generates = program.neuron_config.generates
+            model_cls = (transformers.MODEL_FOR_CAUSAL_LM_MAPPING if generates else transformers.MODEL_MAPPING)[
+                type(config)
+            ]
             return model_cls.from_pretrained(None, config=config, state_dict=weights, dtype=torch.float32).eval()
         except Exception as error:
             reason = " ".join(str(error).split())[:200]
             raise NoReferenceError(f"transformers cannot load this checkpoint ({reason})") from error
+
+
+def outputs_of(reference: Any, program: Program, checkpoint: Checkpoint, tokens: Sequence[int]) -> torch.Tensor:
+    """What a decoder gives for its task, [tokens, outputs]."""
+    config = program.neuron_config
+    with torch.no_grad():
+        outputs = reference(torch.tensor([list(tokens)]))[0][0]
+    if config.task not in CLASSIFYING:
+        return outputs
+    state = program.convert(program.build(), checkpoint.tensors)
+    head = (_as_exported(state[name], config) for name in ("score.weight", "score.bias") if name in state)
+    return torch.nn.functional.linear(outputs, *head)
 
 
 def _as_exported(tensor: torch.Tensor, config: NxDNeuronConfig) -> torch.Tensor:

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from optimum_neuron_nxd.checkpoint.model_config import ModelConfig
 from optimum_neuron_nxd.config import NxDNeuronConfig
 from optimum_neuron_nxd.layers.cache import KVCache, Step
+from optimum_neuron_nxd.layers.cost import Cost, cost_of_parts
 from optimum_neuron_nxd.layers.linear import ColumnParallelLinear, RowParallelLinear
 from optimum_neuron_nxd.layers.rotary import rotate
 from optimum_neuron_nxd.layers.sharding import split_heads
@@ -33,7 +34,7 @@ class Attention(nn.Module):
         self.q_layernorm: nn.Module = nn.Identity()
         self.k_layernorm: nn.Module = nn.Identity()
         self.cache = KVCache(
-            neuron_config.batch_size, kv.local // self.head_dim, neuron_config.sequence_length, self.head_dim, dtype
+            neuron_config.slots, kv.local // self.head_dim, neuron_config.sequence_length, self.head_dim, dtype
         )
 
     def forward(self, x: Tensor, angles: Tensor, step: Step) -> Tensor:
@@ -41,3 +42,15 @@ class Attention(nn.Module):
         q, k, v = (y.unflatten(-1, (-1, self.head_dim)) for name in self.projections for y in getattr(self, name)(x))
         q, k = rotate(self.q_layernorm(q), angles), rotate(self.k_layernorm(k), angles)
         return self.o_proj(self.cache(q, k, v, step, self.scale, self.window).flatten(2))
+
+    def cost(self, batch: int, tokens: int, attended: int) -> Cost:
+        queries, count = self.o_proj.inputs, batch * tokens
+        cached = 2 * batch * attended * self.cache.keys[0, :, 0].nbytes
+        scores = 2 * 4 * count * queries.local // self.head_dim * attended  # in float32, before and after the softmax
+        products = Cost(
+            flops=4 * count * queries.local * attended,
+            least_flops=4 * count * queries.size * min(attended, self.window or attended),
+            read=cached,
+            scratch=scores + cached,
+        )
+        return products.during(cost_of_parts(self, batch, tokens, attended))

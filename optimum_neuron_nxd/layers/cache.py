@@ -17,28 +17,32 @@ class Step:
     """Where the tokens of one step belong. Row `b` feeds `lengths[b]` tokens from `starts[b]` on; the rest is padding.
 
     `totals` is how long each sequence is known to be, which is more than `starts + lengths` in mid-prompt.
+    Several sequences may follow each other in a row, and none sees the ones before it.
     """
 
     rows: Tensor  # [batch, ROW_WIDTH]
     slots: Tensor  # [batch]
     lengths: Tensor  # [batch]
     totals: Tensor  # [batch]
-    positions: Tensor  # [batch, tokens], 0 for padding
-    places: Tensor  # [batch, tokens], where to write: the position, or the spare place for padding
-    attended: int  # how many positions of a slot this step may read
+    live: Tensor  # [batch, tokens], False for padding
+    positions: Tensor  # [batch, tokens], each in its own sequence, and 0 for padding
+    places: Tensor  # [batch, tokens], where to write in the slot: for padding, the spare place
+    attended: int  # how many places of a slot this step may read
 
     @classmethod
-    def of(cls, rows: Tensor, tokens: int, attended: int, spare: int) -> "Step":
+    def of(cls, rows: Tensor, tokens: int, attended: int, spare: int, begins: Tensor | None = None) -> "Step":
+        """begins: [batch, tokens], the place of the first token of each one's sequence. By default that is 0."""
         offsets = ops.counting(tokens, rows)
         live = offsets < rows[:, LENGTH, None]
-        positions = rows[:, START, None] + offsets
+        places = rows[:, START, None] + offsets
         return cls(
             rows=rows,
             slots=rows[:, SLOT],
             lengths=rows[:, LENGTH],
             totals=rows[:, TOTAL],
-            positions=torch.where(live, positions, ops.constant(0, rows)),
-            places=torch.where(live, positions, ops.constant(spare, rows)),
+            live=live,
+            positions=torch.where(live, places if begins is None else places - begins, ops.constant(0, rows)),
+            places=torch.where(live, places, ops.constant(spare, rows)),
             attended=attended,
         )
 
@@ -76,8 +80,8 @@ def attend(
     def read(cache: Tensor) -> Tensor:
         return cache[:, :, : step.attended].index_select(0, step.slots).to(q.dtype)
 
-    distance = step.positions[:, :, None] - ops.counting(step.attended, q)
-    visible = distance >= ops.constant(0, distance)
+    distance = step.places[:, :, None] - ops.counting(step.attended, q)
+    visible = (distance >= ops.constant(0, distance)) & (distance <= step.positions[:, :, None])
     if window is not None and window < step.attended:
         visible = visible & (distance < ops.constant(window, distance))
 

@@ -1,12 +1,13 @@
-"""What every decoder does around its layers: embed, keep state, project to logits, and sample."""
+"""What every decoder does around its layers: embed, keep state, project for its task, and sample."""
 
 from collections.abc import Iterable
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from optimum_neuron_nxd.checkpoint.model_config import ModelConfig
-from optimum_neuron_nxd.config import NxDNeuronConfig
+from optimum_neuron_nxd.config import CLASSIFYING, NxDNeuronConfig
 from optimum_neuron_nxd.layers import ops
 from optimum_neuron_nxd.layers.cache import Step
 from optimum_neuron_nxd.layers.linear import ColumnParallelLinear, ParallelEmbedding
@@ -19,6 +20,8 @@ from optimum_neuron_nxd.layers.sharding import Split
 class Decoder(nn.Module):
     """One rank of a causal language model. Each of `layers` is called as `layer(hidden, angles, step)`."""
 
+    norm_cls: ClassVar[type[RMSNorm]] = RMSNorm
+
     last_hidden: Tensor
     history: Tensor
 
@@ -26,24 +29,30 @@ class Decoder(nn.Module):
         super().__init__()
         vocab, width, dtype = config.vocab_size, config.hidden_size, neuron_config.torch_dtype
         self.vocab, self.ranks, self.length = vocab, neuron_config.tp_degree, neuron_config.sequence_length
-        self.tied = config.tie_word_embeddings
+        self.generates = neuron_config.generates
+        self.tied = config.tie_word_embeddings and self.generates
 
         self.embed_tokens = ParallelEmbedding(vocab, width, neuron_config)
-        self.rotary = RotaryTable(config.rope, self.length)
+        self.rotary: nn.Module = RotaryTable(config.rope, self.length)
         self.layers = nn.ModuleList(layers)
-        self.norm = RMSNorm(width, config.rms_norm_eps, dtype)
-        head = {"embed_tokens" if self.tied else "lm_head": Split.even(vocab, self.ranks)}
-        self.lm_head = ColumnParallelLinear(width, head, bias=False, config=neuron_config)
+        self.norm = self.norm_cls(width, config.rms_norm_eps, dtype)
+        self.lm_head: ColumnParallelLinear | None = None
+        self.outputs = width  # for each token
+        if self.generates or neuron_config.task in CLASSIFYING:
+            name = "embed_tokens" if self.tied else "lm_head" if self.generates else "score"
+            self.outputs = vocab if self.generates else config.num_labels
+            head, bias = {name: Split.even(self.outputs, self.ranks)}, neuron_config.task == "token-classification"
+            self.lm_head = ColumnParallelLinear(width, head, bias, neuron_config)
 
-        decoded = neuron_config.batch_size * (1 + neuron_config.speculation_length)
+        decoded = neuron_config.slots * (1 + neuron_config.speculation_length)
         step_tokens = max(decoded, neuron_config.prefill_chunk_size or self.length)
         self.register_buffer("last_hidden", torch.zeros(step_tokens, width, dtype=torch.float32))
-        if neuron_config.on_device_sampling:
-            self.register_buffer("history", torch.zeros(neuron_config.batch_size, self.length + 1, dtype=torch.int32))
+        if neuron_config.on_device_sampling and self.generates:
+            self.register_buffer("history", torch.zeros(neuron_config.slots, self.length + 1, dtype=torch.int32))
 
     def share_tied_table(self) -> None:
         """Make a tied embedding and head one parameter, where they are split alike."""
-        if self.tied and self.embed_tokens.dim == 0:
+        if self.lm_head is not None and self.tied and self.embed_tokens.dim == 0:
             self.lm_head.weight, self.lm_head.scale = self.embed_tokens.weight, self.embed_tokens.scale
 
     def forward(
@@ -53,27 +62,31 @@ class Decoder(nn.Module):
         attended: Tensor | None = None,
         settings: Tensor | None = None,
         picks: Tensor | None = None,
+        begins: Tensor | None = None,
+        targets: Tensor | None = None,
+        temperature: Tensor | None = None,
     ) -> tuple[Tensor, ...]:
-        """Run a step, or the head. Every graph must share this one signature of tensors.
+        """Run a step, the head, or scoring. Every graph must share this one signature of tensors.
 
         A step takes input_ids [batch, tokens], rows [batch, ROW_WIDTH] and attended [positions], of which only the
-        size matters. Given settings [batch, SETTINGS_WIDTH], it returns what `sample` does, and otherwise the logits
-        of each row's last token.
+        size matters. One of several tokens takes `Step.of`'s begins too. Given settings [batch, SETTINGS_WIDTH], it
+        returns what `sample` does, and otherwise the logits of each row's last token.
 
-        The head takes picks [count], which index the last step's flattened tokens, and returns their logits.
+        The head takes picks [count], which index the last step's flattened tokens, and returns their logits. Given
+        targets [count] and temperature [1], it returns only the targets' log-probabilities and the entropies.
         """
         if picks is not None:
             hidden = self.last_hidden.index_select(0, picks)
             # To the tracer, a buffer that is read and not rebound is a weight.
             self.last_hidden = self.last_hidden.index_put((picks,), hidden)
-            return (self.logits(hidden),)
+            logits = self.logits(hidden)
+            return (logits if targets is None or temperature is None else _scores(logits / temperature, targets),)
 
         assert input_ids is not None and rows is not None and attended is not None
         batch, tokens = input_ids.shape
-        step = Step.of(rows, tokens, len(attended), spare=self.length)
+        step = Step.of(rows, tokens, len(attended), self.length, begins)
         angles = self.rotary(step.positions, step.totals)
-        # The residual stream is float32 in every model: in bf16, its roundings would be two thirds of all the error.
-        hidden = self.embed_tokens(input_ids).float()
+        hidden = self.embed(input_ids)
         for layer in self.layers:
             hidden = layer(hidden, angles, step)
 
@@ -89,9 +102,28 @@ class Decoder(nn.Module):
         self.history = self.history.index_put((step.slots[:, None], step.places), input_ids)
         return sample(logits, self.history[:, : step.attended].index_select(0, step.slots), step.totals, settings)
 
+    def embed(self, ids: Tensor) -> Tensor:
+        # The residual stream is float32 in every model: in bf16, its roundings would be two thirds of all the error.
+        return self.embed_tokens(ids).float()
+
+    def adjust(self, logits: Tensor) -> Tensor:
+        """What a family does to the float32 logits of the vocabulary."""
+        return logits
+
     def logits(self, hidden: Tensor) -> Tensor:
-        """hidden: [count, width]. Returns [count, vocab] in float32, on every rank."""
+        """hidden: [count, width]. Returns [count, outputs] in float32, on every rank: with no head, `hidden` normed."""
+        if self.lm_head is None:
+            return self.norm(hidden).float()
         (logits,) = self.lm_head(self.norm(hidden))
         if self.ranks > 1:
-            logits = ops.all_gather(logits)[:, : self.vocab]
-        return logits.float()
+            logits = ops.all_gather(logits)[:, : self.outputs]
+        return self.adjust(logits.float()) if self.generates else logits.float()
+
+
+def _scores(logits: Tensor, targets: Tensor) -> Tensor:
+    """Returns [count, 2]: each target's log-probability, and the entropy."""
+    shifted = logits - logits.amax(1, keepdim=True)
+    weights = shifted.exp()
+    total = weights.sum(1, keepdim=True)
+    entropy = total.log() - (weights * shifted).sum(1, keepdim=True) / total
+    return torch.cat([shifted.gather(1, targets[:, None].long()) - total.log(), entropy], dim=1)

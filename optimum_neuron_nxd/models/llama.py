@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from optimum_neuron_nxd.checkpoint.model_config import ModelConfig, normalise
-from optimum_neuron_nxd.config import NxDNeuronConfig
+from optimum_neuron_nxd.config import CLASSIFYING, NxDNeuronConfig
 from optimum_neuron_nxd.errors import CheckpointError
 from optimum_neuron_nxd.layers.attention import Attention
 from optimum_neuron_nxd.layers.cache import Step
@@ -19,12 +19,17 @@ StateDict = MutableMapping[str, Tensor]
 
 
 class LlamaLayer(nn.Module):
-    def __init__(self, config: ModelConfig, neuron_config: NxDNeuronConfig, attention: nn.Module) -> None:
+    norm_cls: ClassVar[type[RMSNorm]] = RMSNorm
+
+    def __init__(
+        self, config: ModelConfig, neuron_config: NxDNeuronConfig, attention: nn.Module, mlp: nn.Module | None = None
+    ) -> None:
         super().__init__()
-        self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps, neuron_config.torch_dtype)
+        norm = config.hidden_size, config.rms_norm_eps, neuron_config.torch_dtype
+        self.input_layernorm = self.norm_cls(*norm)
         self.self_attn = attention
-        self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps, neuron_config.torch_dtype)
-        self.mlp = GatedMLP(config, neuron_config)
+        self.post_attention_layernorm = self.norm_cls(*norm)
+        self.mlp = GatedMLP(config, neuron_config) if mlp is None else mlp
 
     def forward(self, hidden: Tensor, angles: Tensor, step: Step) -> Tensor:
         """hidden: [batch, tokens, width]."""
@@ -37,17 +42,18 @@ class NxDLlamaModel(Decoder):
     layer_cls: ClassVar[type[LlamaLayer]] = LlamaLayer
 
     def __init__(self, config: ModelConfig, neuron_config: NxDNeuronConfig) -> None:
-        layers = (
-            self.layer_cls(config, neuron_config, self.attention_cls(config, neuron_config, layer))
-            for layer in range(config.num_hidden_layers)
-        )
+        layers = (self.make_layer(config, neuron_config, layer) for layer in range(config.num_hidden_layers))
         super().__init__(config, neuron_config, layers)
+
+    def make_layer(self, config: ModelConfig, neuron_config: NxDNeuronConfig, layer: int) -> nn.Module:
+        return self.layer_cls(config, neuron_config, self.attention_cls(config, neuron_config, layer))
 
 
 class LlamaNxDModelForCausalLM:
     """A model family: its modules, and how its checkpoints spell their configuration and weights."""
 
     _model_cls: ClassVar[type[NxDLlamaModel]] = NxDLlamaModel
+    _tasks: ClassVar[tuple[str, ...]] = ("text-generation", "feature-extraction", *CLASSIFYING)  # the default first
     # What the family's transformers class assumes for a key that config.json lacks.
     _config_defaults: ClassVar[dict[str, Any]] = {}
     # What that class does whatever config.json says.

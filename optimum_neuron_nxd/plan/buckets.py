@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Literal
 
 from optimum_neuron_nxd.config import NxDNeuronConfig
 
@@ -15,18 +14,21 @@ _HEAD_ROWS = 64
 
 @dataclasses.dataclass(frozen=True)
 class Graph:
-    """A step feeds `batch` rows of `tokens` each and reads `attended` positions. A head projects `batch` rows."""
+    """A step feeds `batch` rows of `tokens` each and reads `attended` positions.
 
-    kind: Literal["step", "head"]
+    The kinds head and score take `batch` of the last step's tokens.
+    """
+
+    kind: str
     batch: int
     tokens: int = 1
     attended: int = 0
 
     @property
     def tag(self) -> str:
-        if self.kind == "head":
-            return f"head_b{self.batch}"
-        return f"step_b{self.batch}_t{self.tokens}_a{self.attended}"
+        if not self.attended:
+            return f"{self.kind}_b{self.batch}"
+        return f"{self.kind}_b{self.batch}_t{self.tokens}_a{self.attended}"
 
 
 def with_buckets(config: NxDNeuronConfig) -> NxDNeuronConfig:
@@ -61,15 +63,16 @@ def with_buckets(config: NxDNeuronConfig) -> NxDNeuronConfig:
 def graphs(config: NxDNeuronConfig) -> list[Graph]:
     """Every graph, for a config that has its buckets. Steps come first, since the first graph must touch all state."""
     assert config.batch_buckets and config.prefill_buckets and config.length_buckets
-    heads = {config.batch_size, min(_HEAD_ROWS, config.prefill_buckets[-1])}
-    steps = _steps(config.batch_buckets, config.prefill_buckets, config.length_buckets)
+    tall = min(_HEAD_ROWS, config.prefill_buckets[-1])
+    heads = {config.slots, tall}
+    steps = _steps(config.batch_buckets if config.generates else (), config.prefill_buckets, config.length_buckets)
     if config.speculation_length:
         tokens = 1 + config.speculation_length
         heads.add(tokens)
         lengths = [length for length in config.length_buckets if length >= tokens]
         steps += [Graph("step", batch, tokens, length) for batch in {1, config.batch_size} for length in lengths]
     order = sorted(set(steps), key=lambda graph: (graph.tokens, graph.batch, graph.attended))
-    return [*order, *(Graph("head", rows) for rows in sorted(heads))]
+    return [*order, *(Graph("head", rows) for rows in sorted(heads)), *[Graph("score", tall)] * config.generates]
 
 
 def _steps(batches: Sequence[int], chunks: Sequence[int], lengths: Sequence[int]) -> list[Graph]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -57,7 +58,8 @@ def obstacles_on(target: str, memory: Memory) -> dict[str, str]:
 
 def default_tp(program: Program, target: str) -> int:
     """For a size, all the cores that can work together. For a family, the fewest that hold the model."""
-    degrees = _largest(target).tp_degrees
+    groups = program.neuron_config.ep_degree
+    degrees = [degree for degree in _largest(target).tp_degrees if degree % groups == 0] or [groups]
     if target in hardware.INSTANCES:
         return degrees[-1]
     fitting = (degree for degree in degrees if not obstacles_on(target, _memory(resized(program, tp_degree=degree))))
@@ -73,7 +75,8 @@ def advice(program: Program, target: str) -> str:
         return _memory(resized(program, **changes))
 
     def fits(where: str, **changes: int) -> bool:
-        return not obstacles_on(where, memory(**changes))
+        divisible = changes["tp_degree"] % config.ep_degree == 0
+        return divisible and not obstacles_on(where, memory(**changes))
 
     def with_degree(degree: int, *flags: str) -> str:
         return " ".join([*flags, *[f"--tensor_parallel_size {degree}"] * (degree != config.tp_degree)])
@@ -114,6 +117,7 @@ def resized(program: Program, **changes: Any) -> Program:
     chunk = changes.get("prefill_chunk_size") or config.prefill_chunk_size or length
     for name, limit in (("batch_buckets", batch), ("length_buckets", length), ("prefill_buckets", min(chunk, length))):
         changes[name] = [min(size, limit) for size in getattr(config, name)]
+    changes["ep_degree"] = math.gcd(config.ep_degree, changes.get("tp_degree", config.tp_degree))
     return dataclasses.replace(program, neuron_config=with_buckets(dataclasses.replace(config, **changes)))
 
 

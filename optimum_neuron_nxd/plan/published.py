@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 from optimum_neuron_nxd.layers.sharding import ceil_div, split_heads
 from optimum_neuron_nxd.plan.buckets import Graph
-from optimum_neuron_nxd.plan.work import RankShape, Work
+from optimum_neuron_nxd.plan.work import Work
 
 _HEAD_DIM = 128  # in every model here
+_ITEMSIZE = 2  # of activations and the cache
 
 
 @dataclass(frozen=True)
@@ -38,37 +39,33 @@ class Row:
     weight_itemsize: int = 2
     on_device_sampling: bool = True
 
-    def shape(self, tokens: int) -> RankShape:
-        """One rank, in a step of so many tokens, which decide how many experts are read."""
-        model = self.model
+    def work(self, step: Graph) -> Work:
+        model, tokens = self.model, step.batch * step.tokens
         queries, keys = (split.local for split in split_heads(model.heads, model.kv_heads, _HEAD_DIM, self.tp))
         attention = model.layers * model.hidden * 2 * (queries + keys)
         expert = model.layers * model.hidden * 3 * ceil_div(model.inner, self.tp)
         head = model.hidden * ceil_div(model.vocab, self.tp)
-        experts_read = min(model.experts, tokens * model.active_experts)
-        return RankShape(
+        weights = attention + min(model.experts, tokens * model.active_experts) * expert + head
+        per_token = attention + model.active_experts * expert + 2 * model.layers * queries * step.attended
+        return Work(
             ranks=self.tp,
-            hidden=model.hidden,
-            vocab=model.vocab,
-            itemsize=2,
-            weight_bytes=(attention + experts_read * expert + head) * self.weight_itemsize,
-            layer_products=attention + model.active_experts * expert,
-            head_products=head,
-            query_width=model.layers * queries,
-            cache_width=model.layers * 2 * keys,
+            read=weights * self.weight_itemsize + step.batch * step.attended * model.layers * 2 * keys * _ITEMSIZE,
+            flops=2 * (tokens * per_token + step.batch * head),
+            fp32=False,
             all_reduces=2 * model.layers,
-            on_device_sampling=self.on_device_sampling,
+            reduced=2 * model.layers * tokens * model.hidden * _ITEMSIZE,
+            host_logits=0 if self.on_device_sampling else step.batch * model.vocab,
         )
 
     @property
     def decode(self) -> Work:
         """Counted over the whole static cache, for every row of the compiled batch."""
-        return self.shape(self.batch).work(Graph("step", self.batch, 1, self.length))
+        return self.work(Graph("step", self.batch, 1, self.length))
 
     @property
     def prefill(self) -> Work:
         rows, tokens = self.prefilled
-        return self.shape(rows * tokens).work(Graph("step", rows, tokens, tokens))
+        return self.work(Graph("step", rows, tokens, tokens))
 
 
 _LLAMA2_7B = Model("Llama-2-7B", 32, 4096, 11008, 32, 32, 32000)

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from optimum_neuron_nxd.hardware import Instance
+from optimum_neuron_nxd.layers.decoder import Decoder
 from optimum_neuron_nxd.plan.fit import obstacles_on, resized
 from optimum_neuron_nxd.plan.memory import Memory
 from optimum_neuron_nxd.plan.program import Program
 from optimum_neuron_nxd.plan.speed import Speed, estimate
-from optimum_neuron_nxd.plan.work import RankShape
 
 
 @dataclass(frozen=True)
@@ -35,15 +35,15 @@ def survey(program: Program, layouts: Sequence[tuple[Instance, int]], prompt_len
     """A choice for each pair of an instance and a tensor parallel degree."""
 
     @functools.cache
-    def rank(degree: int) -> tuple[Memory, RankShape]:
+    def rank(degree: int) -> tuple[Memory, Decoder]:
         model = resized(program, tp_degree=degree).build()
-        return Memory.of(program, model), RankShape.of(model, program.neuron_config.on_device_sampling)
+        return Memory.of(program, model), model
 
     whole, _ = rank(1)
     choices = []
     for instance, degree in layouts:
-        memory, shape = rank(degree)
+        memory, model = rank(degree)
         obstacles = obstacles_on(instance.name, memory)
-        speed = None if obstacles else estimate(program, shape, instance.family, prompt_length)
+        speed = None if obstacles else estimate(program, model, instance.family, prompt_length)
         choices.append(Choice(instance, memory, whole.weights // degree, whole.state // degree, obstacles, speed))
     return choices

@@ -33,6 +33,7 @@ def architecture(config: ModelConfig) -> dict[str, str]:
     """The part of an identity that config.json decides."""
     facts = {item.name: getattr(config, item.name) for item in dataclasses.fields(config)}
     facts |= {"rope": digest(dataclasses.asdict(config.rope)), "windows": digest(config.windows)}
+    facts |= facts.pop("options")
     return {name: str(value) for name, value in facts.items() if name not in _NOT_ARCHITECTURE}
 
 

@@ -56,6 +56,9 @@ class CpuRunner:
                 self._executables[serving] = executable(layout, serving, _file(folder, serving))
             self._executables[graph] = self._executables[serving]
 
+    def set_weights(self, stored: Mapping[str, Stored]) -> None:
+        self._weights = self._layout.load_weights(stored)
+
     def run(self, graph: Graph, inputs: Mapping[str, np.ndarray]) -> list[np.ndarray]:
         try:
             outputs, self._state = self._executables[graph](self._weights, self._state, used(inputs))

@@ -89,7 +89,7 @@ def kernels(capture: Capture, ranks: int) -> ops.Replacements:
         out, new_keys, new_values = call(
             "attend",
             [floats(q.shape), *(jax.ShapeDtypeStruct(held.shape, held.dtype) for held in state)],
-            *(wide(q), wide(k), wide(v), *state, capture.value(step.rows)),
+            *(wide(q), wide(k), wide(v), *state, capture.value(step.rows), capture.value(step.positions)),
             aliases={3: 1, 4: 2},
             scale=np.float32(scale),
             window=np.int32(window or keys.shape[2]),

@@ -97,11 +97,7 @@ class NeuronBackend:
                 f"The model needs {ranks} Neuron cores, and {here.cores if here else 0} are available here. Check "
                 "NEURON_RT_VISIBLE_CORES and NEURON_RT_NUM_CORES, or export with a smaller tensor_parallel_size."
             )
-        model = program.build()
-        weights: list[dict[str, torch.Tensor]] = [{} for _ in range(ranks)]
-        for name, tensor in sharded(model, program.convert(model, stored)):
-            for rank in range(ranks):
-                weights[rank][name] = tensor[rank].clone()
+        weights = _by_rank(program, stored)
         with sdk.aimed_at(self._instance_type) as nxd:
             try:
                 loaded = nxd.NxDModel.load(str(folder / MODEL_FILE))
@@ -112,15 +108,24 @@ class NeuronBackend:
                     f"The Neuron runtime could not load the model: {error}. If another process holds the cores, "
                     "`neuron-ls` shows it."
                 ) from error
-        return NeuronRunner(loaded)
+        return NeuronRunner(program, loaded)
 
 
 class NeuronRunner:
     # An estimate from the data sheet: in the time that it reads its weights, a core multiplies about this many tokens.
     step_overhead = 128
 
-    def __init__(self, model: Any) -> None:
-        self._model = model
+    def __init__(self, program: Program, model: Any) -> None:
+        self._program, self._model = program, model
+
+    def set_weights(self, stored: Mapping[str, Stored]) -> None:
+        weights = _by_rank(self._program, stored)
+        try:
+            self._model.replace_weights(weights)
+        except RuntimeError as error:
+            raise BackendError(
+                f"The Neuron runtime could not take the new weights: {error}. Load the model again."
+            ) from error
 
     def run(self, graph: Graph, inputs: Mapping[str, np.ndarray]) -> list[np.ndarray]:
         tensors = {name: torch.from_numpy(array) for name, array in inputs.items()}
@@ -130,3 +135,12 @@ class NeuronRunner:
         else:
             outputs = self._model(**tensors, model_name=graph.tag)
         return [output.numpy() for output in outputs]
+
+
+def _by_rank(program: Program, stored: Mapping[str, Stored]) -> list[dict[str, torch.Tensor]]:
+    model = program.build()
+    weights: list[dict[str, torch.Tensor]] = [{} for _ in range(model.ranks)]
+    for name, tensor in sharded(model, program.convert(model, stored)):
+        for rank, mine in enumerate(weights):
+            mine[name] = tensor[rank].clone()
+    return weights

@@ -11,7 +11,6 @@ from optimum_neuron_nxd.backends.rehearsal import mlir
 from optimum_neuron_nxd.backends.rehearsal.torch_xla_trace import RMS_NORM
 from optimum_neuron_nxd.layers.cache import KVCache
 from optimum_neuron_nxd.layers.decoder import Decoder
-from optimum_neuron_nxd.layers.linear import Matrix
 from optimum_neuron_nxd.plan.buckets import Graph
 from optimum_neuron_nxd.plan.program import Program
 
@@ -43,7 +42,8 @@ def audit(program: Program, model: Decoder, graph: Graph, code: str | bytes, sta
     """The last `states` results of `code` are state, and the rest go to the host."""
     faults: Counter[str] = Counter()
     collectives: Counter[str] = Counter()
-    flops = batched_operand = 0
+    flops = 0
+    caches = [module.keys.shape for module in model.modules() if isinstance(module, KVCache)]
     with mlir.parsed(code) as module:
         main = mlir.functions(module)["main"].regions[0].blocks[0]
         faults.update(f"an input of type {kind}" for kind in map(mlir.element, main.arguments) if kind.endswith("64"))
@@ -59,39 +59,25 @@ def audit(program: Program, model: Decoder, graph: Graph, code: str | bytes, sta
             if name in _COLLECTIVES and len(op.attributes["replica_groups"]) > 1:
                 collectives[name] += 1
             elif name in ("dot", "dot_general"):
-                depth, batched = _dot_dimensions(op)
-                flops += 2 * depth * math.prod(mlir.shape(op.results[0]))
-                if batched:  # attention: of the two operands, the second is the keys or the values
-                    batched_operand = max(batched_operand, math.prod(mlir.shape(op.operands[1])))
+                flops += 2 * _depth(op) * math.prod(mlir.shape(op.results[0]))
+        held = [x for x in main.arguments if any(mlir.shape(x)[1:] == list(shape[1:]) for shape in caches)]
+        multiplied = max((math.prod(mlir.shape(x)) for x in mlir.factors_from(module, held)), default=0)
 
-    caches = [module.keys.shape for module in model.modules() if isinstance(module, KVCache)]
-    attended = batched_operand // max(graph.batch * heads * dim for _, heads, _, dim in caches)
+    attended = multiplied // max((graph.batch * heads * dim for _, heads, _, dim in caches), default=1)
     if attended > graph.attended:
         faults[f"attention over {attended} positions for each KV head, in a bucket of {graph.attended}"] += 1
     described = tuple(fault if count == 1 else f"{fault} ({count} times)" for fault, count in faults.items())
-    return Audit(
-        graph.tag, described, flops, least_flops(program, model, graph), dict(collectives), attended, bytes_out
-    )
+    least = program.cost(model, graph).least_flops // program.neuron_config.tp_degree
+    return Audit(graph.tag, described, flops, least, dict(collectives), attended, bytes_out)
 
 
-def least_flops(program: Program, model: Decoder, graph: Graph) -> int:
-    config = program.config
-    flops = 2 * graph.batch * config.vocab_size * config.hidden_size
-    if graph.kind == "step":
-        matrices = (module for module in model.layers.modules() if isinstance(module, Matrix))
-        weights = sum(math.prod(piece.shape) for module in matrices for piece in module.pieces("")["weight"])
-        read = sum(min(graph.attended, window or graph.attended) for window in config.windows)
-        flops += graph.batch * graph.tokens * (2 * weights + 4 * read * config.num_attention_heads * config.head_dim)
-    return flops // program.neuron_config.tp_degree
-
-
-def _dot_dimensions(op: Any) -> tuple[int, bool]:
-    """How many products each result sums, and whether there are batch dimensions."""
+def _depth(op: Any) -> int:
+    """How many products each result sums."""
     left = mlir.shape(op.operands[0])
     if op.name == "stablehlo.dot":
-        return left[-1], False
+        return left[-1]
     numbers = stablehlo.DotDimensionNumbers(op.attributes["dot_dimension_numbers"])
-    return math.prod(left[at] for at in numbers.lhs_contracting_dimensions), bool(numbers.lhs_batching_dimensions)
+    return math.prod(left[at] for at in numbers.lhs_contracting_dimensions)
 
 
 def _faults(name: str, op: Any) -> list[str]:

@@ -19,6 +19,7 @@ struct Attention {
   Format* keys;        // [slots][kv_heads][places / kPanel][dim][kPanel]
   Format* values;      // [slots][kv_heads][dim / kPanel][places][kPanel]
   const Row* rows;     // [batch]
+  const std::int32_t* positions;  // [batch][tokens]: how many places before its own belong to a token's sequence
   float* out;
   Index batch, tokens, heads, kv_heads, dim, places, window;
   float scale;
@@ -59,8 +60,12 @@ struct Attention {
       return ((b * tokens + (first_query + r) / group) * heads + head * group + (first_query + r) % group) * dim;
     };
     const auto end_of = [&](Index r) { return rows[b].start + (first_query + r) / group + 1; };
-    const auto begin_of = [&](Index r) { return std::max<Index>(0, end_of(r) - window); };
-    const Index begin = begin_of(0), end = end_of(count - 1);
+    const auto begin_of = [&](Index r) {
+      return end_of(r) - std::min<Index>(window, positions[b * tokens + (first_query + r) / group] + 1);
+    };
+    const Index end = end_of(count - 1);
+    Index begin = end;
+    for (Index r = 0; r < count; ++r) begin = std::min(begin, begin_of(r));
 
     thread_local std::vector<float> scratch;
     if (const std::size_t size = kTileRows * (dim + end); scratch.size() < size) scratch.resize(2 * size);

@@ -115,8 +115,8 @@ Error Rotate(F32 x, F32 angles, Result<F32> out, std::int32_t ranks) {
 }
 
 // The cache is aliased to the results, and updated there.
-Error Attend(F32 q, F32 k, F32 v, Any, Any, S32 step, Result<F32> out, Result<Any> keys, Result<Any> values,
-             std::int32_t ranks, float scale, std::int32_t window) {
+Error Attend(F32 q, F32 k, F32 v, Any, Any, S32 step, S32 positions, Result<F32> out, Result<Any> keys,
+             Result<Any> values, std::int32_t ranks, float scale, std::int32_t window) {
   const Index batch = dim(q, 0), tokens = dim(q, 1), heads = dim(q, 2), width = dim(q, 3);
   const Index slots = dim(*values, 0), kv_heads = dim(k, 2), places = dim(*values, 3);
   NXD_REQUIRE(kv_heads > 0 && heads % kv_heads == 0 && window > 0 && scale > 0);
@@ -124,17 +124,19 @@ Error Attend(F32 q, F32 k, F32 v, Any, Any, S32 step, Result<F32> out, Result<An
   NXD_REQUIRE(shaped(k, {batch, tokens, kv_heads, width}) && size(v) == size(k) && shaped(step, {batch, 4}));
   NXD_REQUIRE(shaped(*keys, {slots, kv_heads, ceil_div(places, kPanel), width, kPanel}));
   NXD_REQUIRE(shaped(*values, {slots, kv_heads, ceil_div(width, kPanel), places, kPanel}));
-  NXD_REQUIRE(keys->element_type() == values->element_type());
+  NXD_REQUIRE(keys->element_type() == values->element_type() && shaped(positions, {batch, tokens}));
   const auto* rows = reinterpret_cast<const Row*>(step.typed_data());
   for (const Row* row = rows; row < rows + batch; ++row) {
     NXD_REQUIRE(row->slot >= 0 && row->slot < slots && row->length >= 0 && row->length <= tokens);
     NXD_REQUIRE(row->start >= 0 && row->start <= places - row->length);
+    const std::int32_t* position = positions.typed_data() + (row - rows) * tokens;
+    for (Index at = 0; at < row->length; ++at) NXD_REQUIRE(position[at] >= 0 && position[at] <= row->start + at);
   }
   return with_format(*keys, [&](auto* data) {
     using Format = std::remove_pointer_t<decltype(data)>;
     const Attention<Format> attention{q.typed_data(), k.typed_data(), v.typed_data(),
                                       data,           static_cast<Format*>(values->untyped_data()),
-                                      rows,           out->typed_data(),
+                                      rows,           positions.typed_data(), out->typed_data(),
                                       batch,          tokens,         heads,
                                       kv_heads,       width,          places,
                                       window,         scale};
@@ -173,7 +175,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(optimum_nxd_rms_norm, RmsNorm,
 XLA_FFI_DEFINE_HANDLER_SYMBOL(optimum_nxd_rotate, Rotate, Bind().Arg<F32>().Arg<F32>().Ret<F32>().NXD_RANKS);
 XLA_FFI_DEFINE_HANDLER_SYMBOL(optimum_nxd_attend, Attend,
                               Bind()
-                                  .Arg<F32>().Arg<F32>().Arg<F32>().Arg<Any>().Arg<Any>().Arg<S32>()
+                                  .Arg<F32>().Arg<F32>().Arg<F32>().Arg<Any>().Arg<Any>().Arg<S32>().Arg<S32>()
                                   .Ret<F32>().Ret<Any>().Ret<Any>()
                                   .NXD_RANKS.Attr<float>("scale").Attr<std::int32_t>("window"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(optimum_nxd_sample, Sample,

@@ -32,6 +32,11 @@ class NxDModel:
         for name in self._kept or sharded_checkpoint[0]:  # the layout converter drops all others
             self._held[name] = replicas.spread([weights[name] for weights in sharded_checkpoint])
 
+    def replace_weights(self, sharded_checkpoint):
+        self.loaded_on_neuron = False
+        self.set_weights(sharded_checkpoint)
+        self.to_neuron()
+
     def to_neuron(self):
         first = next(graph for graph in self._graphs.values() if graph.trace.state)
         for name in first.trace.state:
