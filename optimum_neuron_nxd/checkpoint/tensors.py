@@ -4,10 +4,11 @@ import glob
 import json
 import pickle
 import zipfile
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -87,6 +88,33 @@ def _rows(stored: Stored, start: int, count: int) -> torch.Tensor:
     return stored.load().narrow(0, start, count)
 
 
+def unstack(state: MutableMapping[str, torch.Tensor], name: str, names: Sequence[Sequence[str]]) -> None:
+    """Replace a stack of matrices by the matrices, each cut into equal runs of rows. `names[matrix]` names its runs.
+
+    The stack is read when the first of them is, and is let go with the last.
+    """
+    item = state._items.pop(name) if isinstance(state, StateDict) else state.pop(name)
+    whole = cache(item.load) if isinstance(item, Stored) else lambda: item
+
+    def run(matrix: int, start: int, count: int) -> torch.Tensor:
+        return whole()[matrix, start : start + count]
+
+    for matrix, parts in enumerate(names):
+        count = item.shape[1] // len(parts)
+        for at, part in enumerate(parts):
+            load = partial(run, matrix, at * count, count)
+            if isinstance(state, StateDict):
+                state._items[part] = Stored((count, item.shape[2]), item.dtype, load)
+            else:
+                state[part] = load()
+
+
+def rename(state: MutableMapping[str, torch.Tensor], old: str, new: str) -> None:
+    """Unlike `pop`, this does not read the tensor, which for an int8 export means widening it."""
+    items: MutableMapping[str, Any] = state._items if isinstance(state, StateDict) else state
+    items[new] = items.pop(old)
+
+
 def _dequantized(numbers: Stored, scales: Stored) -> Stored:
     return Stored(numbers.shape, torch.float32, lambda: int8.dequantize(numbers.load(), scales.load()))
 
@@ -101,7 +129,7 @@ def open_tensors(source: Source) -> dict[str, Stored]:
         tensors |= _open_safetensors(path) if path.suffix == ".safetensors" else _open_pickle(path)
     for name, stored in list(tensors.items()):
         scales = tensors.get(name + int8.SCALE)
-        if stored.dtype == torch.int8 and len(stored.shape) == 2 and scales and scales.shape == stored.shape[:1]:
+        if stored.dtype == torch.int8 and len(stored.shape) > 1 and scales and scales.shape == stored.shape[:-1]:
             tensors[name] = _dequantized(stored, tensors.pop(name + int8.SCALE))
     return tensors
 

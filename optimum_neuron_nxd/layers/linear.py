@@ -15,10 +15,11 @@ class Matrix(Sharded):
 
     computed_names: tuple[str, ...] = ("scale",)  # together with the weight
 
-    def __init__(self, rows: int, columns: int, config: NxDNeuronConfig) -> None:
+    def __init__(self, rows: int, columns: int, config: NxDNeuronConfig, stacked: int | None = None) -> None:
         super().__init__()
-        self.weight = weight(rows, columns, dtype=config.weight_dtype)
-        self.scale = weight(rows, dtype=torch.float32) if config.quantization else None
+        stack = () if stacked is None else (stacked,)
+        self.weight = weight(*stack, rows, columns, dtype=config.weight_dtype)
+        self.scale = weight(*stack, rows, dtype=torch.float32) if config.quantization else None
         # Before it is scaled, a product with whole numbers up to 127 can overflow fp16.
         self.dtype = (
             torch.bfloat16 if config.quantization and config.torch_dtype == torch.float16 else config.torch_dtype
@@ -82,6 +83,20 @@ class RowParallelLinear(Matrix):
         if len(self.inputs.blocks) > 1:
             y = ops.all_reduce(y)
         return y if self.bias is None else y + self.bias
+
+
+class WholeLinear(Matrix):
+    """A small matrix that every rank holds whole, and multiplies by in float32."""
+
+    def __init__(self, inputs: int, outputs: int, config: NxDNeuronConfig) -> None:
+        super().__init__(outputs, inputs, config)
+        self.dtype = torch.float32
+
+    def pieces(self, path: str) -> dict[str, list[Piece]]:
+        return {"weight": [Piece(f"{path}.weight", tuple(self.weight.shape))]}
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.multiply(x)
 
 
 class ParallelEmbedding(Matrix):

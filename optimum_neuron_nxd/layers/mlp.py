@@ -22,19 +22,30 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
+def activation(config: ModelConfig) -> Callable[[Tensor], Tensor]:
+    if config.hidden_act not in ACTIVATIONS:
+        raise CheckpointError(
+            f"config.json: hidden_act {config.hidden_act!r} is not supported. These are: {', '.join(ACTIVATIONS)}."
+        )
+    return ACTIVATIONS[config.hidden_act]
+
+
 class GatedMLP(nn.Module):
-    def __init__(self, config: ModelConfig, neuron_config: NxDNeuronConfig) -> None:
+    def __init__(self, config: ModelConfig, neuron_config: NxDNeuronConfig, size: int | None = None) -> None:
         super().__init__()
-        if config.hidden_act not in ACTIVATIONS:
-            raise CheckpointError(
-                f"config.json: hidden_act {config.hidden_act!r} is not supported. These are: {', '.join(ACTIVATIONS)}."
-            )
-        self.activation = ACTIVATIONS[config.hidden_act]
+        self.activation = activation(config)
         width, bias = config.hidden_size, config.mlp_bias
-        inner = Split.even(config.intermediate_size, neuron_config.tp_degree)
+        inner = Split.even(size or config.intermediate_size, neuron_config.tp_degree)
         self.gate_up_proj = ColumnParallelLinear(width, {"gate_proj": inner, "up_proj": inner}, bias, neuron_config)
         self.down_proj = RowParallelLinear(inner, width, bias, neuron_config)
 
     def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(self._inner(x))
+
+    def partial(self, x: Tensor) -> Tensor:
+        """This rank's part of the result, without the last bias, for a caller that makes its own all-reduce."""
+        return self.down_proj.multiply(self._inner(x))
+
+    def _inner(self, x: Tensor) -> Tensor:
         gate, up = self.gate_up_proj(x)
-        return self.down_proj(self.activation(gate) * up)
+        return self.activation(gate) * up

@@ -74,8 +74,8 @@ def repeat(count: int, body: Callable[..., tuple[Tensor, ...]], *carried: Tensor
 
 @replaceable
 def linear(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
-    """x: [..., in], weight: [out, in]. The product is made in `dtype`, or a wider one."""
-    return x.to(dtype) @ weight.to(dtype).t()
+    """x: [..., in], weight: [out, in], or a stack of them. The product is made in `dtype`, or a wider one."""
+    return x.to(dtype) @ weight.to(dtype).transpose(-1, -2)
 
 
 @replaceable

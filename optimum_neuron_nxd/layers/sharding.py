@@ -29,6 +29,14 @@ class Split:
         """The size on one rank."""
         return self.block * len(self.blocks[0])
 
+    def in_groups(self, groups: int) -> list["Split"]:
+        """This split among each of `groups` runs of ranks in turn, with zeros on all other ranks."""
+        idle = ((None,) * len(self.blocks[0]),) * len(self.blocks)
+        return [
+            Split(self.size, self.block, idle * group + self.blocks + idle * (groups - 1 - group))
+            for group in range(groups)
+        ]
+
     def copy(self, whole: Tensor, dim: int, rank: int, into: Tensor) -> None:
         """Copy a rank's blocks of `whole` into `into`, which holds zeros."""
         for place, block in enumerate(self.blocks[rank]):
@@ -70,6 +78,16 @@ class Piece:
     shape: tuple[int, ...]
     split: Split | None = None
     dim: int = 0
+    # In a stack of matrices: which of them, and where along `dim`. Other pieces follow each other.
+    place: tuple[int, int] | None = None
+
+    def by_row(self) -> "Piece":
+        """The same for a vector with a value for each row. A rank with any of the columns has all of it."""
+        if self.dim == 0 or self.split is None:
+            return self
+        rows = self.shape[0]
+        holders = tuple((None if set(blocks) == {None} else 0,) for blocks in self.split.blocks)
+        return Piece(self.name, (rows,), Split(rows, rows, holders), 0, self.place)
 
 
 class Sharded(nn.Module):

@@ -1,6 +1,5 @@
 """From a checkpoint's tensors to each rank's parameters, one parameter at a time."""
 
-import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import torch
@@ -20,10 +19,16 @@ _TABLE, _HEAD = "embed_tokens.weight", "lm_head.weight"
 
 def unfuse(state_dict: StateDict, name: str, rows: Mapping[str, int], *row_shape: int) -> None:
     """Replace the tensor `name` by views of its rows, under the names and in the order of `rows`."""
-    (shape, _), expected = tensors.describe(state_dict, name), (sum(rows.values()), *row_shape)
-    if shape != expected:
-        raise _misshapen(name, shape, expected)
+    require_shape(state_dict, name, (sum(rows.values()), *row_shape))
     tensors.split_rows(state_dict, name, rows)
+
+
+def require_shape(state_dict: StateDict, name: str, expected: tuple[int, ...]) -> None:
+    shape, _ = tensors.describe(state_dict, name)
+    if shape != expected:
+        raise CheckpointError(
+            f"The tensor {name} has the shape {list(shape)}, but config.json implies {list(expected)}."
+        )
 
 
 def converted(
@@ -41,15 +46,15 @@ def converted(
 
     needed: dict[str, Piece] = {}
     for name, pieces in _pieces(model).items():
-        if len(pieces) > 1 and name in state:  # the converter has joined them, whole rather than rank by rank
+        # The converter may have joined them, whole rather than rank by rank.
+        if len(pieces) > 1 and name in state and pieces[0].place is None:
             unfuse(state, name, {piece.name: piece.shape[0] for piece in pieces}, *pieces[0].shape[1:])
         needed |= {piece.name: piece for piece in pieces}
     if missing := [name for name in needed if name not in state]:
         raise _missing(missing)
     for name, piece in needed.items():
-        shape, dtype = tensors.describe(state, name)
-        if shape != piece.shape:
-            raise _misshapen(name, shape, piece.shape)
+        require_shape(state, name, piece.shape)
+        _, dtype = tensors.describe(state, name)
         if dtype not in DTYPE_NAMES and dtype != torch.float64:
             raise CheckpointError(f"The tensor {name} is {dtype}: quantized checkpoints are not supported.")
     if extra := [name for name in state if name not in needed and not name.endswith(_HARMLESS)]:
@@ -75,9 +80,8 @@ def sharded(model: Decoder, state: StateDict) -> Iterator[tuple[str, Tensor]]:
         # Whole rows are quantized, so the model is the same at every tensor parallel size.
         numbers, scales = zip(*map(int8.quantize, wholes), strict=True)
         yield name, _cut(pieces, numbers, parameter, model.ranks)
-        by_row = [piece if piece.dim == 0 else dataclasses.replace(piece, split=None) for piece in pieces]
         scale = f"{name.removesuffix('weight')}scale"
-        yield scale, _cut(by_row, scales, model.get_parameter(scale), model.ranks)
+        yield scale, _cut([piece.by_row() for piece in pieces], scales, model.get_parameter(scale), model.ranks)
 
 
 def _cut(pieces: list[Piece], wholes: Iterable[Tensor], parameter: Tensor, ranks: int) -> Tensor:
@@ -85,8 +89,9 @@ def _cut(pieces: list[Piece], wholes: Iterable[Tensor], parameter: Tensor, ranks
     for piece, whole in zip(pieces, wholes, strict=True):
         if piece.split is None:
             return result.copy_(whole)
+        into, start = (result, start) if piece.place is None else (result[:, piece.place[0]], piece.place[1])
         for rank in range(ranks):
-            piece.split.copy(whole, piece.dim, rank, result[rank].narrow(piece.dim, start, piece.split.local))
+            piece.split.copy(whole, piece.dim, rank, into[rank].narrow(piece.dim, start, piece.split.local))
         start += piece.split.local
     return result
 
@@ -124,7 +129,3 @@ def _some(names: list[str]) -> str:
 
 def _missing(names: list[str]) -> CheckpointError:
     return CheckpointError(f"The checkpoint lacks {_some(names)}. Is it complete, and does config.json belong to it?")
-
-
-def _misshapen(name: str, found: tuple[int, ...], expected: tuple[int, ...]) -> CheckpointError:
-    return CheckpointError(f"The tensor {name} has the shape {list(found)}, but config.json implies {list(expected)}.")

@@ -34,13 +34,14 @@ JAX_DTYPES: dict[torch.dtype, Any] = {
 
 @dataclass(frozen=True)
 class Panels:
-    """A matrix in the layout of the kernels, [rows / panel, columns, panel], with zeros after its last row."""
+    """A matrix or a stack of them as the kernels read it: [..., rows / panel, columns, panel], padded with zeros."""
 
     array: jax.Array
     rows: int
 
     def unpacked(self) -> jax.Array:
-        return self.array.swapaxes(1, 2).reshape(-1, self.array.shape[1])[: self.rows]
+        *stack, _, columns, _ = self.array.shape
+        return self.array.swapaxes(-2, -1).reshape(*stack, -1, columns)[..., : self.rows, :]
 
 
 class Capture(TorchDispatchMode):

@@ -57,7 +57,7 @@ class Layout:
     def _weight_type(self, name: str, tensor: Tensor) -> jax.ShapeDtypeStruct:
         shape = tuple(tensor.shape)
         if name in self._packed:
-            shape = (ceil_div(shape[0], PANEL), shape[1], PANEL)
+            shape = (*shape[:-2], ceil_div(shape[-2], PANEL), shape[-1], PANEL)
         return self._type(shape, JAX_DTYPES[tensor.dtype])
 
     def _state_type(self, name: str, tensor: Tensor) -> jax.ShapeDtypeStruct:
@@ -71,7 +71,7 @@ class Layout:
         return self._type(shape, jnp.uint16 if tensor.dtype == torch.bfloat16 else JAX_DTYPES[tensor.dtype])
 
     def weight_value(self, name: str, tensor: Tensor, array: jax.Array) -> jax.Array | Panels:
-        return Panels(array, len(tensor)) if name in self._packed else array.reshape(tensor.shape)
+        return Panels(array, tensor.shape[-2]) if name in self._packed else array.reshape(tensor.shape)
 
     def state_value(self, name: str, tensor: Tensor, array: jax.Array) -> jax.Array:
         if name.rpartition(".")[0] in self._caches:
@@ -84,9 +84,9 @@ class Layout:
         memory = dict(zip(types, _one_block(self.weights), strict=True))
         for name, tensor in sharded(model, self.program.convert(model, stored)):
             if name in self._packed:
-                if spare := -tensor.shape[1] % PANEL:
+                if spare := -tensor.shape[-2] % PANEL:
                     tensor = torch.nn.functional.pad(tensor, (0, 0, 0, spare))
-                tensor = tensor.unflatten(1, (-1, PANEL)).transpose(2, 3)
+                tensor = tensor.unflatten(-2, (-1, PANEL)).transpose(-2, -1)
             torch.from_numpy(memory[name]).view(tensor.dtype).view(tensor.shape).copy_(tensor)
         arrays = (memory[name].view(kind.dtype).reshape(kind.shape) for name, kind in types.items())
         return tuple(jax.device_put(array, self.split) for array in arrays)

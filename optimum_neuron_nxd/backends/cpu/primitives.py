@@ -12,7 +12,7 @@ from torch import Tensor
 
 from optimum_neuron_nxd.backends.cpu.capture import Capture, Panels
 from optimum_neuron_nxd.backends.cpu.library import target_name
-from optimum_neuron_nxd.layers import cache, ops, rotary, sampler
+from optimum_neuron_nxd.layers import cache, experts, ops, rotary, routing, sampler
 
 AXIS = "ranks"
 
@@ -29,7 +29,7 @@ def collectives(capture: Capture) -> ops.Replacements:
 
 def _wide_linear(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
     """Few processors multiply 16-bit floats. In this form XLA widens the weight as it reads it."""
-    return x.float() @ weight.float().t()
+    return x.float() @ weight.float().transpose(-1, -2)
 
 
 def suited_to_xla(capture: Capture) -> ops.Replacements:
@@ -106,6 +106,26 @@ def kernels(capture: Capture, ranks: int) -> ops.Replacements:
         ids, logprobs = call("sample", [jax.ShapeDtypeStruct(shape, jnp.int32), floats(shape)], *operands)
         return capture.new(ids, torch.int32), capture.new(logprobs, torch.float32)
 
+    def route(logits: Tensor, k: int, normalise: bool) -> tuple[Tensor, Tensor]:
+        shape = (len(logits), k)
+        results = [jax.ShapeDtypeStruct(shape, jnp.int32), floats(shape)]
+        chosen, shares = call("route", results, wide(logits), normalise=np.int32(normalise))
+        return capture.new(chosen, torch.int32), capture.new(shares, torch.float32)
+
+    def mix(held: experts.Experts, x: Tensor, chosen: Tensor, shares: Tensor, blocks: routing.Blocks) -> Tensor:
+        """A kernel's loops can follow the choices, so it needs no blocks."""
+        choices = capture.value(chosen)
+
+        def multiply(stack: experts.Stack, x: Tensor) -> Tensor:
+            panels = capture.held(stack.weight)
+            y = call("expert_linear", floats([*chosen.shape, panels.rows]), wide(x), choices, panels.array)
+            if stack.scale is not None:
+                y = y * jnp.take(capture.value(stack.scale), choices, 0, mode="clip")
+            return result(y, torch.float32)
+
+        parts = held.through(x, multiply)
+        return result(call("weighted_sum", floats(x.shape), wide(parts), wide(shares)), torch.float32)
+
     return {
         ops.linear: linear,
         ops.embedding: embedding,
@@ -113,4 +133,6 @@ def kernels(capture: Capture, ranks: int) -> ops.Replacements:
         rotary.rotate: rotate,
         cache.attend: attend,
         sampler.sample: sample,
+        routing.route: route,
+        experts.mix: mix,
     }

@@ -2,6 +2,7 @@
 #include <initializer_list>
 
 #include "attention.h"
+#include "experts.h"
 #include "matmul.h"
 #include "rows.h"
 #include "sampler.h"
@@ -161,6 +162,41 @@ Error Sample(F32 logits, S32 history, S32 totals, F32 settings, Result<S32> ids,
   return Error::Success();
 }
 
+Error Route(F32 logits, Result<S32> chosen, Result<F32> shares, std::int32_t ranks, std::int32_t normalise) {
+  const Index tokens = dim(logits, 0), experts = dim(logits, 1), k = dim(*chosen, 1);
+  NXD_REQUIRE(k > 0 && k <= experts && shaped(logits, {tokens, experts}));
+  NXD_REQUIRE(shaped(*chosen, {tokens, k}) && shaped(*shares, {tokens, k}));
+  for_rows(ranks, tokens, k * experts, [&](Index row) {
+    route(logits.typed_data() + row * experts, experts, k, normalise, chosen->typed_data() + row * k,
+          shares->typed_data() + row * k);
+  });
+  return Error::Success();
+}
+
+// `x` has a row for each token, or one for each of its choices.
+Error ExpertLinear(F32 x, S32 chosen, Any stack, Result<F32> out, std::int32_t ranks) {
+  const Index tokens = dim(chosen, 0), k = dim(chosen, 1), experts = dim(stack, 0);
+  const Index depth = dim(x, -1), columns = dim(*out, -1), repeats = shaped(x, {tokens, depth}) ? k : 1;
+  NXD_REQUIRE(k > 0 && shaped(chosen, {tokens, k}) && shaped(*out, {tokens, k, columns}));
+  NXD_REQUIRE(shaped(x, {tokens, depth}) || shaped(x, {tokens, k, depth}));
+  NXD_REQUIRE(depth > 0 && columns > 0 && shaped(stack, {experts, ceil_div(columns, kPanel), depth, kPanel}));
+  return with_matrix(stack, [&](auto* data) {
+    expert_linear(x.typed_data(), chosen.typed_data(), data, out->typed_data(), tokens * k, repeats, experts, depth,
+                  columns, threads(ranks));
+  });
+}
+
+Error WeightedSum(F32 parts, F32 shares, Result<F32> out, std::int32_t ranks) {
+  const Index tokens = dim(parts, 0), k = dim(parts, 1), width = dim(parts, 2);
+  NXD_REQUIRE(k > 0 && width > 0 && shaped(parts, {tokens, k, width}));
+  NXD_REQUIRE(shaped(shares, {tokens, k}) && shaped(*out, {tokens, width}));
+  for_rows(ranks, tokens, k * width, [&](Index row) {
+    weighted_sum(parts.typed_data() + row * k * width, shares.typed_data() + row * k, k, width,
+                 out->typed_data() + row * width);
+  });
+  return Error::Success();
+}
+
 auto Bind() { return ffi::Ffi::Bind(); }
 
 }  // namespace
@@ -180,3 +216,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(optimum_nxd_attend, Attend,
                                   .NXD_RANKS.Attr<float>("scale").Attr<std::int32_t>("window"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(optimum_nxd_sample, Sample,
                               Bind().Arg<F32>().Arg<S32>().Arg<S32>().Arg<F32>().Ret<S32>().Ret<F32>().NXD_RANKS);
+XLA_FFI_DEFINE_HANDLER_SYMBOL(optimum_nxd_route, Route,
+                              Bind().Arg<F32>().Ret<S32>().Ret<F32>().NXD_RANKS.Attr<std::int32_t>("normalise"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(optimum_nxd_expert_linear, ExpertLinear,
+                              Bind().Arg<F32>().Arg<S32>().Arg<Any>().Ret<F32>().NXD_RANKS);
+XLA_FFI_DEFINE_HANDLER_SYMBOL(optimum_nxd_weighted_sum, WeightedSum, Bind().Arg<F32>().Arg<F32>().Ret<F32>().NXD_RANKS);

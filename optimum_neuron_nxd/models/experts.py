@@ -1,0 +1,80 @@
+"""What the families with experts share: their settings, and the two ways that checkpoints store experts."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from optimum_neuron_nxd.checkpoint import tensors
+from optimum_neuron_nxd.checkpoint.model_config import ModelConfig
+from optimum_neuron_nxd.config import whole_number
+from optimum_neuron_nxd.errors import CheckpointError, InputError
+from optimum_neuron_nxd.models.llama import StateDict
+from optimum_neuron_nxd.models.weights import require_shape
+
+MAX_EXPERTS = 4096
+_OTHERWISE = {"norm_topk_prob": False, "decoder_sparse_step": 1, "mlp_only_layers": []}
+
+
+def with_experts(config: ModelConfig, defaults: Mapping[str, Any], **fixed: Any) -> ModelConfig:
+    """`config`, with the options that `SparseMLP` and `is_sparse` read.
+
+    `defaults` stand in for keys that config.json lacks, and `fixed` values win over it. Only a family whose defaults
+    have shared_expert_intermediate_size has a shared expert.
+    """
+    raw = {key: value for key, value in config.raw.items() if value is not None}
+    # transformers 5 writes the one name and 4 the other.
+    count = raw.get("num_local_experts", raw.get("num_experts"))
+    if raw.get("num_experts", count) != count:
+        raise CheckpointError("config.json: num_experts and num_local_experts differ. Remove the wrong one.")
+    given = {**_OTHERWISE, **defaults, **raw, **({} if count is None else {"num_experts": count}), **fixed}
+    try:
+        options = _checked(given, config.num_hidden_layers, "shared_expert_intermediate_size" in defaults)
+    except InputError as error:
+        raise CheckpointError(f"config.json: {error}") from None
+    return dataclasses.replace(config, options={**config.options, **options})
+
+
+def _checked(given: Mapping[str, Any], layers: int, shared: bool) -> dict[str, Any]:
+    def number(key: str, lowest: int = 1, highest: int | None = None) -> int:
+        if key not in given:
+            raise InputError(f"{key} is missing.")
+        return whole_number(key, given[key], lowest, highest)
+
+    count = number("num_experts", 0, MAX_EXPERTS)
+    if not count:  # as in transformers, every layer is then dense
+        return {"sparse_layers": ()}
+    if given["norm_topk_prob"] not in (True, False):
+        raise InputError(f"norm_topk_prob must be true or false, not {given['norm_topk_prob']!r}.")
+    if not isinstance(given["mlp_only_layers"], list | tuple):
+        raise InputError(f"mlp_only_layers must be a list of layers, not {given['mlp_only_layers']!r}.")
+    dense = {whole_number("each of mlp_only_layers", layer, 0) for layer in given["mlp_only_layers"]}
+    step = number("decoder_sparse_step")
+    options = {
+        "num_experts": count,
+        "num_experts_per_tok": number("num_experts_per_tok", 1, count),
+        "moe_intermediate_size": number("moe_intermediate_size"),
+        "norm_topk_prob": bool(given["norm_topk_prob"]),
+        "sparse_layers": tuple(layer for layer in range(step - 1, layers, step) if layer not in dense),
+    }
+    if shared:
+        options["shared_expert_intermediate_size"] = number("shared_expert_intermediate_size")
+    return options
+
+
+def is_sparse(config: ModelConfig, layer: int) -> bool:
+    return layer in config.options["sparse_layers"]
+
+
+def unstack_experts(state_dict: StateDict, config: ModelConfig) -> StateDict:
+    """Replace transformers 5's tensors of all a layer's experts, if there are any, by a matrix for each projection."""
+    for layer in config.options["sparse_layers"]:
+        stem, width, size = f"layers.{layer}.mlp.experts", config.hidden_size, config.moe_intermediate_size
+        for name, parts, shape in (
+            (f"{stem}.gate_up_proj", ("gate_proj", "up_proj"), (2 * size, width)),
+            (f"{stem}.down_proj", ("down_proj",), (width, size)),
+        ):
+            if name in state_dict:
+                require_shape(state_dict, name, (config.num_experts, *shape))
+                names = [[f"{stem}.{expert}.{part}.weight" for part in parts] for expert in range(config.num_experts)]
+                tensors.unstack(state_dict, name, names)
+    return state_dict
