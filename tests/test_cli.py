@@ -78,7 +78,7 @@ def test_sampling_flags(tmp_path, model, capsys):
         ("--auto_cast_type bf16 --torch_dtype float16", "torch_dtype"),
         ("--batch_buckets 9", "batch_buckets"),
         ("--task image-text-to-text", "image-text-to-text"),
-        ("--num_beams 4", "--num_beams"),
+        ("--num_beams 4", "num_beams"),
         ("--inline-weights-neff", "--inline-weights-neff"),
         ("--output_attentions", "--output_attentions"),
         ("--instance_type inf1", "inf1"),

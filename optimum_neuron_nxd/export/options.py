@@ -1,6 +1,7 @@
 """From the options that users give to an `NxDNeuronConfig`."""
 
 import dataclasses
+import re
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -94,7 +95,7 @@ def neuron_config_for(source: Source, raw_config: dict[str, Any] | None, options
 def _likeliest_task(source: Source, raw_config: dict[str, Any], family: Family) -> str:
     if (source.fetch(["modules.json"]) / "modules.json").is_file():  # sentence-transformers saved it
         return "feature-extraction"
-    names = [str(name) for name in raw_config.get("architectures") or ()]
+    names = [name for name in map(str, raw_config.get("architectures") or ()) if not re.search("LMHead|Causal", name)]
     tasks = (task for ending, task in _TASK_OF_ARCHITECTURE.items() if any(name.endswith(ending) for name in names))
     return next(tasks, family._tasks[0])
 

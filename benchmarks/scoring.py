@@ -1,0 +1,62 @@
+"""Packed scoring of sequences of 16 to 512 tokens, over transformers on batches that are sorted by length."""
+
+import functools
+import time
+
+import torch
+import transformers
+from checkpoints import MODELS, folder_of
+from features import exported, ratio
+
+SEQUENCES = 24
+BATCH_SIZES = (1, 4, 8)
+
+
+def padded(rows):
+    ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
+    return ids, (torch.arange(ids.shape[1]) < torch.tensor([len(row) for row in rows])[:, None]).long()
+
+
+@torch.inference_mode()
+def with_transformers(model, rows, size):
+    results = []
+    for first in range(0, len(rows), size):
+        ids, mask = padded(rows[first : first + size])
+        logits = model(ids, attention_mask=mask, use_cache=False).logits
+        for row, mine in zip(rows[first:], logits, strict=False):
+            logprobs = mine[: len(row) - 1].float().log_softmax(1)
+            results.append((logprobs.gather(1, row[1:, None])[:, 0], -(logprobs.exp() * logprobs).sum(1)))
+    return results
+
+
+def speed(run, rows):
+    started = time.perf_counter()
+    run(rows)
+    return sum(map(len, rows)) / (time.perf_counter() - started)
+
+
+def main():
+    folder, random = folder_of(MODELS[0], None), torch.Generator().manual_seed(0)
+    lengths = torch.randint(16, 513, (SEQUENCES,), generator=random).sort().values.tolist()
+    rows = [torch.randint(100, 9999, (length,), generator=random) for length in lengths]
+    model = exported(folder)
+
+    def ours(rows):
+        return model.score(*padded(rows))
+
+    peers = {
+        dtype: transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+        for dtype in (torch.float32, torch.bfloat16)
+    }
+    expected = with_transformers(peers[torch.float32], rows[:1], 1)[0][0]
+    torch.testing.assert_close(ours(rows[:4]).logprobs[0, : len(expected)], expected, atol=0.5, rtol=0)
+
+    dtype = max(peers, key=lambda dtype: speed(functools.partial(with_transformers, peers[dtype], size=1), rows[:4]))
+    runs = {size: functools.partial(with_transformers, peers[dtype], size=size) for size in BATCH_SIZES}
+    size = max(runs, key=lambda size: speed(runs[size], rows))
+    gain = ratio(lambda: speed(ours, rows), lambda: speed(runs[size], rows))
+    print(f"{MODELS[0]}, {sum(lengths)} tokens: {gain:.2f}x transformers at its best ({dtype}, batches of {size})")
+
+
+if __name__ == "__main__":
+    main()
