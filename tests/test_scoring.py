@@ -198,3 +198,15 @@ def test_load_weights_is_all_or_nothing(tmp_path):
         with pytest.raises(NeuronError, match=message):
             model.load_weights(given)
         assert_scores(model, old, lengths=(4, 9))
+
+
+def test_scores_values_and_new_weights_on_the_neuron_back_end(neuron_host, tmp_path):
+    old, new = (tiny.checkpoint(tmp_path / str(seed), "qwen2", seed=seed) for seed in (0, 1))
+    options = SHAPES | {"backend": "neuron", "tensor_parallel_size": 2, "length_buckets": [48]}
+    actor = tiny.export(old, batch_size=1, **options)
+    actor.load_weights(new.reference.state_dict())
+    assert actor.backend == "neuron"
+    assert_scores(actor, new, temperature=0.6)
+
+    _, reference = classifier(tmp_path / "critic", "token", num_labels=1)
+    assert_values(HEADS["token"][0].from_pretrained(tmp_path / "critic", export=True, **options), reference)
