@@ -1,12 +1,12 @@
 """The one reader of `config.json`, for the spellings of transformers 4 and 5 alike."""
 
 import dataclasses
-import math
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
+from optimum_neuron_nxd.checkpoint.keys import blaming_config, positive_number
 from optimum_neuron_nxd.config import MAX_INDEX, parse_dtype, whole_number
 from optimum_neuron_nxd.errors import CheckpointError, InputError
 
@@ -54,6 +54,9 @@ class ModelConfig:
     # A family's own checked settings. Graphs may depend on these and not on `raw`, which the compile cache ignores.
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
+    def with_options(self, **options: Any) -> "ModelConfig":
+        return dataclasses.replace(self, options={**self.options, **options})
+
     def __getattr__(self, name: str) -> Any:
         try:
             return self.__dict__["options" if name in self.__dict__["options"] else "raw"][name]
@@ -76,10 +79,8 @@ def refuse_quantized(raw: Mapping[str, Any]) -> None:
 
 def normalise(raw: Mapping[str, Any], defaults: Mapping[str, Any], fixed: Mapping[str, Any]) -> ModelConfig:
     """Check the content of `config.json` and give it one spelling. A family's `fixed` values win over the file's."""
-    try:
+    with blaming_config():
         return _normalise({key: value for key, value in {**defaults, **raw, **fixed}.items() if value is not None}, raw)
-    except InputError as error:
-        raise CheckpointError(f"config.json: {error}") from None
 
 
 def _normalise(given: dict[str, Any], raw: Mapping[str, Any]) -> ModelConfig:
@@ -111,7 +112,7 @@ def _normalise(given: dict[str, Any], raw: Mapping[str, Any]) -> ModelConfig:
         head_dim=head_dim,
         max_position_embeddings=length,
         hidden_act=str(given.get("hidden_act", "silu")),
-        rms_norm_eps=_number("rms_norm_eps", given.get("rms_norm_eps", 1e-6)),
+        rms_norm_eps=positive_number("rms_norm_eps", given.get("rms_norm_eps", 1e-6)),
         tie_word_embeddings=switch("tie_word_embeddings"),
         attention_bias=switch("attention_bias"),
         mlp_bias=switch("mlp_bias"),
@@ -120,12 +121,6 @@ def _normalise(given: dict[str, Any], raw: Mapping[str, Any]) -> ModelConfig:
         stored_dtype=None if dtype in (None, "auto") else parse_dtype(dtype),
         raw=raw,
     )
-
-
-def _number(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
-        raise InputError(f"{name} must be a positive number, not {value!r}.")
-    return float(value)
 
 
 def _windows(given: dict[str, Any], layers: int) -> tuple[int | None, ...]:
@@ -154,7 +149,7 @@ def _rope(given: dict[str, Any], head_dim: int, length: int) -> Rope:
     if not isinstance(kind, str) or kind not in _ROPE_KEYS:
         raise InputError(f"the rope type {kind!r} is not supported. These are: {', '.join(_ROPE_KEYS)}.")
 
-    dim = int(head_dim * _number("partial_rotary_factor", settings.get("partial_rotary_factor", 1.0)))
+    dim = int(head_dim * positive_number("partial_rotary_factor", settings.get("partial_rotary_factor", 1.0)))
     if dim % 2 or not 0 < dim <= head_dim:
         raise InputError(f"head_dim and partial_rotary_factor rotate {dim} of {head_dim} values; it must be even.")
     required, optional = _ROPE_KEYS[kind]
@@ -166,9 +161,9 @@ def _rope(given: dict[str, Any], head_dim: int, length: int) -> Rope:
         if key in ("short_factor", "long_factor"):
             if not isinstance(value, list) or len(value) != dim // 2:
                 raise InputError(f"{key} must list {dim // 2} numbers.")
-            options[key] = [_number(key, item) for item in value]
+            options[key] = [positive_number(key, item) for item in value]
         elif key != "truncate" and (value != 0 or key.endswith("factor")):
-            options[key] = _number(key, value)
+            options[key] = positive_number(key, value)
     if kind in ("yarn", "longrope", "llama3"):
         # As in transformers, the top level wins for this key alone.
         key = "original_max_position_embeddings"
@@ -176,4 +171,4 @@ def _rope(given: dict[str, Any], head_dim: int, length: int) -> Rope:
         options.setdefault("factor", length / original)
     else:
         original = length
-    return Rope(kind, _number("rope_theta", settings.get("rope_theta", 10000.0)), dim, original, options)
+    return Rope(kind, positive_number("rope_theta", settings.get("rope_theta", 10000.0)), dim, original, options)

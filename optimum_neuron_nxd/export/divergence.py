@@ -28,7 +28,9 @@ class _Probed(Program):
             seen.clear()
             return *outputs, *probes
 
-        for module in (model.embed_tokens, *model.layers):
+        # What the first layer is given, since some families scale their embeddings.
+        model.layers[0].register_forward_pre_hook(lambda _module, inputs: seen.append(inputs[0]))
+        for module in model.layers:
             module.register_forward_hook(lambda _module, _inputs, output: seen.append(output))
         model.register_forward_hook(reveal)
         return model
@@ -62,10 +64,11 @@ def first_divergence(
     ours = np.concatenate(recorder.probes, axis=1)
 
     theirs: list[torch.Tensor] = []
-    modules = [reference.get_input_embeddings(), *reference.get_decoder().layers]
-    hooks = [
+    layers = reference.get_decoder().layers
+    hooks = [layers[0].register_forward_pre_hook(lambda _m, inputs: theirs.append(inputs[0]))]
+    hooks += [
         m.register_forward_hook(lambda _m, _i, out: theirs.append(out[0] if isinstance(out, tuple) else out))
-        for m in modules
+        for m in layers
     ]
     with torch.no_grad():
         reference(torch.tensor([outputs[-1][1].job.tokens[:-1]]))

@@ -1,5 +1,7 @@
 """Causal self-attention with grouped queries, split between ranks by head."""
 
+import dataclasses
+
 from torch import Tensor, nn
 
 from optimum_neuron_nxd.checkpoint.model_config import ModelConfig
@@ -13,6 +15,7 @@ from optimum_neuron_nxd.layers.sharding import split_heads
 
 class Attention(nn.Module):
     output_bias = True  # whether `config.attention_bias` covers the output projection too
+    gated = False  # whether q_proj follows each head's query with a gate for that head's result
 
     def __init__(self, config: ModelConfig, neuron_config: NxDNeuronConfig, layer: int) -> None:
         super().__init__()
@@ -24,7 +27,8 @@ class Attention(nn.Module):
         q, kv = split_heads(
             config.num_attention_heads, config.num_key_value_heads, self.head_dim, neuron_config.tp_degree
         )
-        splits = {"q_proj": q, "k_proj": kv, "v_proj": kv}
+        with_gates = dataclasses.replace(q, size=2 * q.size, block=2 * q.block)
+        splits = {"q_proj": with_gates if self.gated else q, "k_proj": kv, "v_proj": kv}
         groups = {"Wqkv": splits} if neuron_config.fused_qkv else {name: {name: splits[name]} for name in splits}
         self.projections = tuple(groups)
         for name, outputs in groups.items():
@@ -40,8 +44,14 @@ class Attention(nn.Module):
     def forward(self, x: Tensor, angles: Tensor, step: Step) -> Tensor:
         """x: [batch, tokens, hidden], angles: [batch, tokens, rotary dim]."""
         q, k, v = (y.unflatten(-1, (-1, self.head_dim)) for name in self.projections for y in getattr(self, name)(x))
-        q, k = rotate(self.q_layernorm(q), angles), rotate(self.k_layernorm(k), angles)
-        return self.o_proj(self.cache(q, k, v, step, self.scale, self.window).flatten(2))
+        q, gate = q.unflatten(2, (-1, 2)).unbind(3) if self.gated else (q, None)
+        q, k = self.rotated(self.q_layernorm(q), angles), self.rotated(self.k_layernorm(k), angles)
+        out = self.cache(q, k, v, step, self.scale, self.window)
+        return self.o_proj((out if gate is None else out * gate.sigmoid()).flatten(2))
+
+    def rotated(self, x: Tensor, angles: Tensor) -> Tensor:
+        """x: [batch, tokens, heads, head_dim], the queries or the keys."""
+        return rotate(x, angles)
 
     def cost(self, batch: int, tokens: int, attended: int) -> Cost:
         queries, count = self.o_proj.inputs, batch * tokens

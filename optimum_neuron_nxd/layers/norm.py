@@ -15,3 +15,11 @@ class RMSNorm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return ops.rms_norm(x, self.weight, self.eps)
+
+
+class ZeroCentredNorm(RMSNorm):
+    """It scales by 1 + weight. The sum is made in float32, since 16 bits would round most of a small weight away."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        wide = self.weight.float()
+        return ops.rms_norm(x, wide + ops.constant(1, wide), self.eps)

@@ -1,9 +1,10 @@
 """Rotary position embeddings, and the ways of stretching them to longer contexts."""
 
 import math
+from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from optimum_neuron_nxd.checkpoint.model_config import Rope
 from optimum_neuron_nxd.layers import ops
@@ -39,6 +40,17 @@ class RotaryTable(Sharded):
             short = totals[:, None] <= ops.constant(self.switch, totals)
             positions = torch.where(short, positions + ops.constant(self.length, positions), positions)
         return self.table.index_select(0, positions.flatten()).view(*positions.shape, -1)
+
+
+class RotaryTables(nn.ModuleList):
+    """For a model whose layers do not all rotate alike."""
+
+    def __init__(self, ropes: Sequence[Rope], length: int) -> None:
+        super().__init__(RotaryTable(rope, length) for rope in ropes)
+
+    def forward(self, positions: Tensor, totals: Tensor) -> Tensor:
+        """Returns [tables, batch, tokens, dim]."""
+        return torch.stack([table(positions, totals) for table in self])
 
 
 @ops.replaceable

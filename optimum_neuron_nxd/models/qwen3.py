@@ -1,5 +1,6 @@
 """Qwen3: Llama with an RMS norm on each head's query and key."""
 
+from collections.abc import Iterable
 from typing import Any, ClassVar
 
 from optimum_neuron_nxd.checkpoint.model_config import ModelConfig
@@ -11,10 +12,12 @@ from optimum_neuron_nxd.models.qwen2 import QWEN_DEFAULTS
 
 
 class Qwen3Attention(Attention):
+    norm_cls: ClassVar[type[RMSNorm]] = RMSNorm
+
     def __init__(self, config: ModelConfig, neuron_config: NxDNeuronConfig, layer: int) -> None:
         super().__init__(config, neuron_config, layer)
         self.q_layernorm, self.k_layernorm = (
-            RMSNorm(config.head_dim, config.rms_norm_eps, neuron_config.torch_dtype) for _ in "qk"
+            self.norm_cls(config.head_dim, config.rms_norm_eps, neuron_config.torch_dtype) for _ in "qk"
         )
 
 
@@ -31,8 +34,12 @@ class Qwen3NxDModelForCausalLM(LlamaNxDModelForCausalLM):
     def convert_hf_to_neuron_state_dict(
         state_dict: StateDict, config: ModelConfig, neuron_config: NxDNeuronConfig
     ) -> StateDict:
-        for layer in range(config.num_hidden_layers):
-            for side in "qk":
-                stem = f"layers.{layer}.self_attn.{side}"
-                state_dict[f"{stem}_layernorm.weight"] = state_dict.pop(f"{stem}_norm.weight")
+        rename_head_norms(state_dict, range(config.num_hidden_layers))
         return state_dict
+
+
+def rename_head_norms(state_dict: StateDict, layers: Iterable[int]) -> None:
+    for layer in layers:
+        for side in "qk":
+            stem = f"layers.{layer}.self_attn.{side}"
+            state_dict[f"{stem}_layernorm.weight"] = state_dict.pop(f"{stem}_norm.weight")

@@ -1,0 +1,137 @@
+"""Gemma 3's text model: zero-centred norms around each branch, and windowed layers with a rotation of their own."""
+
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from optimum_neuron_nxd.checkpoint.keys import Keys
+from optimum_neuron_nxd.checkpoint.model_config import ModelConfig
+from optimum_neuron_nxd.config import NxDNeuronConfig
+from optimum_neuron_nxd.errors import CheckpointError
+from optimum_neuron_nxd.layers import ops
+from optimum_neuron_nxd.layers.cache import Step
+from optimum_neuron_nxd.layers.norm import ZeroCentredNorm
+from optimum_neuron_nxd.layers.rotary import RotaryTables
+from optimum_neuron_nxd.models import multimodal
+from optimum_neuron_nxd.models.llama import LlamaLayer, LlamaNxDModelForCausalLM, NxDLlamaModel, StateDict
+from optimum_neuron_nxd.models.qwen3 import Qwen3Attention, rename_head_norms
+
+_FULL, _SLIDING = "full_attention", "sliding_attention"
+
+
+class Gemma3Attention(Qwen3Attention):
+    norm_cls = ZeroCentredNorm
+
+    def __init__(self, config: ModelConfig, neuron_config: NxDNeuronConfig, layer: int) -> None:
+        super().__init__(config, neuron_config, layer)
+        self.scale = config.query_pre_attn_scalar**-0.5
+
+    def rotated(self, x: Tensor, angles: Tensor) -> Tensor:
+        return super().rotated(x, angles[0 if self.window is None else 1])
+
+
+class Gemma3Layer(LlamaLayer):
+    norm_cls = ZeroCentredNorm
+
+    def __init__(self, config: ModelConfig, neuron_config: NxDNeuronConfig, attention: nn.Module) -> None:
+        super().__init__(config, neuron_config, attention)
+        self.pre_feedforward_layernorm, self.post_feedforward_layernorm = (
+            ZeroCentredNorm(config.hidden_size, config.rms_norm_eps, neuron_config.torch_dtype) for _ in range(2)
+        )
+
+    def forward(self, hidden: Tensor, angles: Tensor, step: Step) -> Tensor:
+        attended = self.self_attn(self.input_layernorm(hidden), angles, step)
+        hidden = hidden + self.post_attention_layernorm(attended.float())
+        return hidden + self.post_feedforward_layernorm(self.mlp(self.pre_feedforward_layernorm(hidden)).float())
+
+
+class NxDGemma3Model(NxDLlamaModel):
+    attention_cls = Gemma3Attention
+    layer_cls = Gemma3Layer
+    norm_cls = ZeroCentredNorm
+
+    def __init__(self, config: ModelConfig, neuron_config: NxDNeuronConfig) -> None:
+        super().__init__(config, neuron_config)
+        self.rotary = RotaryTables([config.rope, config.sliding_rope], self.length)
+        self.multiplier, self.cap = config.hidden_size**0.5, config.final_logit_softcapping
+
+    def embed(self, ids: Tensor) -> Tensor:
+        rows = super().embed(ids)
+        return rows * ops.constant(self.multiplier, rows)
+
+    def adjust(self, logits: Tensor) -> Tensor:
+        if self.cap is None:
+            return logits
+        cap = ops.constant(self.cap, logits)
+        return cap * torch.tanh(logits / cap)
+
+
+class Gemma3NxDModelForCausalLM(LlamaNxDModelForCausalLM):
+    _model_cls = NxDGemma3Model
+    # All of them, since a multimodal checkpoint lists only what differs.
+    _config_defaults: ClassVar[dict[str, Any]] = {
+        "vocab_size": 262208,
+        "hidden_size": 2304,
+        "intermediate_size": 9216,
+        "num_hidden_layers": 26,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "hidden_activation": "gelu_pytorch_tanh",
+        "max_position_embeddings": 131072,
+        "tie_word_embeddings": True,
+        "query_pre_attn_scalar": 256,
+        "sliding_window": 4096,
+        "sliding_window_pattern": 6,
+        "rope_theta": 1e6,
+        "rope_local_base_freq": 1e4,
+    }
+    _config_fixed: ClassVar[dict[str, Any]] = {"mlp_bias": False, "use_sliding_window": True}
+
+    @classmethod
+    def _read_config(cls, raw: dict[str, Any]) -> ModelConfig:
+        text = multimodal.text_settings(raw)
+        keys = Keys(text, cls._config_defaults)
+        keys.require("use_bidirectional_attention", False)
+        keys.require("attn_logit_softcapping")
+        if text is not raw:  # transformers' classes disagree on whether a multimodal model has it
+            keys.require("final_logit_softcapping")
+        kinds = keys.per_layer("layer_types", "sliding_window_pattern", _SLIDING, _FULL)
+        if _SLIDING in kinds and text.get("sliding_window", 1) is None:
+            raise CheckpointError("config.json has sliding_attention layers, so sliding_window cannot be null.")
+
+        flat = text | {"layer_types": list(kinds), "hidden_act": keys.get("hidden_activation"), "rope_scaling": None}
+        full, sliding = _ropes(keys)
+        config = super()._read_config(flat | {"rope_parameters": full})
+        sliding_rope = super()._read_config(flat | {"rope_parameters": sliding}).rope
+        if sliding_rope.kind == "longrope":
+            raise CheckpointError("config.json: the rope type longrope is not supported for sliding_attention.")
+        cap = "final_logit_softcapping"
+        return multimodal.with_file(config, raw).with_options(
+            sliding_rope=sliding_rope,
+            query_pre_attn_scalar=keys.number("query_pre_attn_scalar"),
+            final_logit_softcapping=None if keys.get(cap) is None else keys.number(cap),
+        )
+
+    @staticmethod
+    def convert_hf_to_neuron_state_dict(
+        state_dict: StateDict, config: ModelConfig, neuron_config: NxDNeuronConfig
+    ) -> StateDict:
+        multimodal.keep_text_model(state_dict, "vision_tower.", "multi_modal_projector.")
+        rename_head_norms(state_dict, range(config.num_hidden_layers))
+        return state_dict
+
+
+def _ropes(keys: Keys) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The rotary settings of the full and of the sliding layers. transformers 5 nests them by layer type."""
+    nested, scaling = keys.get("rope_parameters") or {}, keys.get("rope_scaling") or {}
+    if not isinstance(nested, dict) or nested.keys() - {_FULL, _SLIDING}:
+        raise CheckpointError(f"config.json: rope_parameters must have only the entries {_FULL} and {_SLIDING}.")
+    full, sliding = nested.get(_FULL) or {}, nested.get(_SLIDING) or {}
+    if not all(isinstance(part, dict) for part in (full, sliding, scaling)):
+        raise CheckpointError("config.json: rope_scaling and the entries of rope_parameters must be objects.")
+    return (
+        {"rope_theta": keys.get("rope_theta")} | full | scaling,
+        {"rope_theta": keys.get("rope_local_base_freq")} | sliding,
+    )

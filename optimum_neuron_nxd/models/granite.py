@@ -1,0 +1,50 @@
+"""Granite: Llama with constant multipliers on its embeddings, attention scores, residual branches and logits."""
+
+from typing import Any
+
+from torch import Tensor
+
+from optimum_neuron_nxd.checkpoint.keys import Keys
+from optimum_neuron_nxd.checkpoint.model_config import ModelConfig
+from optimum_neuron_nxd.config import NxDNeuronConfig
+from optimum_neuron_nxd.layers import ops
+from optimum_neuron_nxd.layers.attention import Attention
+from optimum_neuron_nxd.layers.cache import Step
+from optimum_neuron_nxd.models.llama import LlamaLayer, LlamaNxDModelForCausalLM, NxDLlamaModel
+
+_MULTIPLIERS = ("embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling")
+
+
+class GraniteLayer(LlamaLayer):
+    def __init__(self, config: ModelConfig, neuron_config: NxDNeuronConfig, attention: Attention) -> None:
+        super().__init__(config, neuron_config, attention)
+        attention.scale, self.multiplier = config.attention_multiplier, config.residual_multiplier
+
+    def forward(self, hidden: Tensor, angles: Tensor, step: Step) -> Tensor:
+        multiplier = ops.constant(self.multiplier, hidden)
+        hidden = hidden + multiplier * self.self_attn(self.input_layernorm(hidden), angles, step).float()
+        return hidden + multiplier * self.mlp(self.post_attention_layernorm(hidden)).float()
+
+
+class NxDGraniteModel(NxDLlamaModel):
+    layer_cls = GraniteLayer
+
+    def __init__(self, config: ModelConfig, neuron_config: NxDNeuronConfig) -> None:
+        super().__init__(config, neuron_config)
+        self.multiplier, self.divisor = config.embedding_multiplier, config.logits_scaling
+
+    def embed(self, ids: Tensor) -> Tensor:
+        rows = super().embed(ids)
+        return rows * ops.constant(self.multiplier, rows)
+
+    def adjust(self, logits: Tensor) -> Tensor:
+        return logits / ops.constant(self.divisor, logits)
+
+
+class GraniteNxDModelForCausalLM(LlamaNxDModelForCausalLM):
+    _model_cls = NxDGraniteModel
+
+    @classmethod
+    def _read_config(cls, raw: dict[str, Any]) -> ModelConfig:
+        keys = Keys(raw, dict.fromkeys(_MULTIPLIERS, 1.0))
+        return super()._read_config(raw).with_options(**{name: keys.number(name) for name in _MULTIPLIERS})

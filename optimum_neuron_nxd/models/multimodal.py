@@ -1,0 +1,41 @@
+"""The text model inside a multimodal checkpoint."""
+
+import dataclasses
+from typing import Any
+
+from optimum_neuron_nxd.checkpoint import tensors
+from optimum_neuron_nxd.checkpoint.model_config import ModelConfig
+from optimum_neuron_nxd.errors import CheckpointError
+from optimum_neuron_nxd.models.llama import StateDict
+from optimum_neuron_nxd.report import logger
+
+_OUTER_WINS = ("model_type", "tie_word_embeddings")
+_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id")
+
+
+def text_settings(raw: dict[str, Any]) -> dict[str, Any]:
+    """The text model's part of a config.json, which is all of it if the model type ends in `_text`."""
+    if raw["model_type"].endswith("_text"):
+        return raw
+    inner = raw.get("text_config") or {}
+    if not isinstance(inner, dict):
+        raise CheckpointError("config.json: text_config must be an object.")
+    dtype = next(filter(None, (part.get(key) for part in (raw, inner) for key in ("dtype", "torch_dtype"))), None)
+    return inner | {key: raw[key] for key in _OUTER_WINS if raw.get(key) is not None} | {"dtype": dtype}
+
+
+def with_file(config: ModelConfig, raw: dict[str, Any]) -> ModelConfig:
+    """`config`, which was read from the text settings, with the whole file as its `raw`."""
+    # Generation looks for special tokens at the top level.
+    tokens = {key: config.raw[key] for key in _TOKENS if raw.get(key) is None and config.raw.get(key) is not None}
+    return dataclasses.replace(config, raw=raw | tokens)
+
+
+def keep_text_model(state_dict: StateDict, *vision: str) -> None:
+    """Drop the tensors whose names start with any of `vision`, and name the others as a text-only checkpoint does."""
+    if unused := [name for name in state_dict if name.startswith(vision)]:
+        logger.warning("This checkpoint is multimodal. Only its text model is used, so it takes no images.")
+    for name in unused:
+        del state_dict[name]
+    for name in [name for name in state_dict if name.startswith("language_model.")]:
+        tensors.rename(state_dict, name, name.removeprefix("language_model.").removeprefix("model."))

@@ -1,0 +1,50 @@
+"""SmolLM3: Llama, in which some layers do not rotate their queries and keys."""
+
+import dataclasses
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from optimum_neuron_nxd.checkpoint.keys import Keys
+from optimum_neuron_nxd.checkpoint.model_config import ModelConfig
+from optimum_neuron_nxd.config import NxDNeuronConfig
+from optimum_neuron_nxd.layers.attention import Attention
+from optimum_neuron_nxd.models.llama import LlamaNxDModelForCausalLM, NxDLlamaModel
+
+
+class SmolLM3Attention(Attention):
+    def __init__(self, config: ModelConfig, neuron_config: NxDNeuronConfig, layer: int) -> None:
+        super().__init__(config, neuron_config, layer)
+        self.rotates = config.rotating_layers[layer]
+
+    def rotated(self, x: Tensor, angles: Tensor) -> Tensor:
+        return super().rotated(x, angles) if self.rotates else x
+
+
+class NxDSmolLM3Model(NxDLlamaModel):
+    attention_cls = SmolLM3Attention
+
+
+class SmolLM3NxDModelForCausalLM(LlamaNxDModelForCausalLM):
+    _model_cls = NxDSmolLM3Model
+    _config_defaults: ClassVar[dict[str, Any]] = {
+        "num_key_value_heads": 4,
+        "max_position_embeddings": 32768,
+        "rope_theta": 2e6,
+        "tie_word_embeddings": True,
+        "no_rope_layer_interval": 4,
+    }
+    _config_fixed: ClassVar[dict[str, Any]] = {}
+
+    @classmethod
+    def _read_config(cls, raw: dict[str, Any]) -> ModelConfig:
+        # Despite its name, the list has 1 for a layer that rotates.
+        rotating = Keys(raw, cls._config_defaults).per_layer("no_rope_layers", "no_rope_layer_interval", 1, 0)
+        # use_sliding_window only decides the default of layer_types.
+        implied = [
+            "sliding_attention" if raw.get("use_sliding_window") and not r else "full_attention" for r in rotating
+        ]
+        config = super()._read_config(
+            raw | {"layer_types": raw.get("layer_types") or implied, "use_sliding_window": True}
+        )
+        return dataclasses.replace(config, raw=raw).with_options(rotating_layers=rotating)
