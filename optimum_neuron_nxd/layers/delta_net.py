@@ -1,0 +1,169 @@
+"""Gated DeltaNet: linear attention behind a short convolution, with state in each slot, split between ranks by head."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from optimum_neuron_nxd.checkpoint.model_config import ModelConfig
+from optimum_neuron_nxd.config import NxDNeuronConfig
+from optimum_neuron_nxd.layers import delta_rule, ops
+from optimum_neuron_nxd.layers.cache import Step
+from optimum_neuron_nxd.layers.cost import Cost, cost_of_parts
+from optimum_neuron_nxd.layers.linear import ColumnParallelLinear, RowParallelLinear
+from optimum_neuron_nxd.layers.mlp import activation
+from optimum_neuron_nxd.layers.norm import RMSNorm
+from optimum_neuron_nxd.layers.sharding import Piece, Sharded, Split, split_heads, weight
+
+_UNIT_EPS = 1e-6  # in the lengths of queries and keys, whatever rms_norm_eps is
+_TEMPORARIES = 4  # of each size that the delta rule makes for a token, alive at once
+
+Part = tuple[Split, int]  # which heads each rank holds, and how many rows a head has
+
+
+def _rows_of(parts: Sequence[Part], groups: int = 1) -> Split:
+    """The split of a tensor that holds `parts` in turn, or in each of `groups` groups an equal share of each in turn.
+
+    A rank gets its heads of the first part, then those of the second, and so on.
+    """
+    block = math.gcd(*(rows for _, rows in parts))
+    shares = [heads.size // groups * rows // block for heads, rows in parts]
+    held: list[list[int | None]] = [[] for _ in parts[0][0].blocks]
+    for at, (heads, rows) in enumerate(parts):
+        length = rows // block
+        for blocks, mine in zip(held, heads.blocks, strict=True):
+            for head in mine:
+                group, place = divmod(head or 0, heads.size // groups)
+                first = group * sum(shares) + sum(shares[:at]) + place * length
+                blocks += [None] * length if head is None else range(first, first + length)
+    return Split(groups * sum(shares) * block, block, tuple(map(tuple, held)))
+
+
+class ShortConvolution(Sharded):
+    """A causal convolution of each channel on its own. A slot keeps the inputs that its next token will reach."""
+
+    tail: Tensor
+
+    def __init__(self, channels: Split, reach: int, slots: int, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.channels, self.reach = channels, reach
+        self.weight = weight(channels.local, 1, reach, dtype=dtype)
+        self.register_buffer("tail", torch.zeros(slots, reach - 1, channels.local, dtype=torch.float32))
+
+    def pieces(self, path: str) -> dict[str, list[Piece]]:
+        return {"weight": [Piece(f"{path}.weight", (self.channels.size, 1, self.reach), self.channels)]}
+
+    def forward(self, x: Tensor, slots: Tensor, step: Step) -> Tensor:
+        """x: [batch, tokens, channels], slots: [batch]."""
+        batch, tokens, _ = x.shape
+        seen = torch.cat([self.tail.index_select(0, slots), x], dim=1)
+        if tokens == 1:
+            tail = seen[:, 1:]
+        else:
+            ends = ops.counting(batch, x) * ops.constant(seen.shape[1], slots) + step.lengths
+            picks = ends[:, None] + ops.counting(self.reach - 1, x)
+            tail = seen.flatten(0, 1).index_select(0, picks.flatten()).unflatten(0, picks.shape)
+        self.tail = self.tail.index_put((slots,), tail)
+
+        taps, positions = self.weight.float().flatten(1).t(), step.positions[..., None]
+        out = x * taps[-1]
+        for at in range(self.reach - 1):
+            # Nothing reaches back past its sequence's first token: not to a packed neighbour, nor to the slot's past.
+            within = positions >= ops.constant(self.reach - 1 - at, positions)
+            out = out + torch.where(within, seen[:, at : at + tokens], ops.constant(0, x)) * taps[at]
+        return out
+
+
+class GatedDeltaNet(Sharded):
+    recurrent = True
+    computed_names = ("level",)
+    state: Tensor
+
+    def __init__(self, config: ModelConfig, neuron_config: NxDNeuronConfig, grouped: bool) -> None:
+        """`grouped` checkpoints hold the input projections as two matrices, ordered by key head. Others hold four."""
+        super().__init__()
+        width, dtype = config.hidden_size, neuron_config.torch_dtype
+        self.key_dim, self.value_dim = config.linear_key_head_dim, config.linear_value_head_dim
+        values, keys = split_heads(
+            config.linear_num_value_heads, config.linear_num_key_heads, 1, neuron_config.tp_degree
+        )
+        self.keys, self.values, self.heads, self.group = keys, values, keys.local, values.local // keys.local
+
+        key, value, gate = (keys, self.key_dim), (values, self.value_dim), (values, 1)
+        qkv = _rows_of([key, key, value])
+        if grouped:
+            outputs = {
+                "in_proj_qkvz": _rows_of([key, key, value, value], keys.size),
+                "in_proj_ba": _rows_of([gate, gate], keys.size),
+            }
+        else:
+            outputs = {"in_proj_qkv": qkv, "in_proj_z": _rows_of([value]), "in_proj_b": values, "in_proj_a": values}
+        self.in_proj = ColumnParallelLinear(width, outputs, False, neuron_config)
+        self.sizes = [qkv.local, values.local * self.value_dim, values.local, values.local]
+
+        self.spare = neuron_config.slots  # the slot that padding rows write to
+        self.conv1d = ShortConvolution(qkv, config.linear_conv_kernel_dim, self.spare + 1, dtype)
+        self.activation = activation(config)
+        self.A_log, self.dt_bias = weight(values.local, dtype=dtype), weight(values.local, dtype=dtype)
+        self.level = weight(delta_rule.CHUNK, delta_rule.CHUNK, dtype=torch.int32)
+        self.norm = RMSNorm(self.value_dim, config.rms_norm_eps, dtype)
+        self.out_proj = RowParallelLinear(_rows_of([value]), width, False, neuron_config)
+        shape = (self.spare + 1, values.local, self.key_dim, self.value_dim)
+        self.register_buffer("state", torch.zeros(shape, dtype=torch.float32))
+
+    def pieces(self, path: str) -> dict[str, list[Piece]]:
+        return {name: [Piece(f"{path}.{name}", (self.values.size,), self.values)] for name in ("A_log", "dt_bias")}
+
+    def computed(self, ranks: int) -> dict[str, Tensor]:
+        return {"level": delta_rule.levels().expand(ranks, -1, -1)}
+
+    def forward(self, x: Tensor, step: Step) -> Tensor:
+        """x: [batch, tokens, hidden]."""
+        batch, tokens, _ = x.shape
+        slots = torch.where(
+            step.lengths > ops.constant(0, step.slots), step.slots, ops.constant(self.spare, step.slots)
+        )
+        mixed, gate, b, a = self.in_proj.multiply(x).float().split(self.sizes, dim=-1)
+        mixed = self.activation(self.conv1d(mixed, slots, step))
+        qk, v = mixed.split([2 * self.heads * self.key_dim, gate.shape[-1]], dim=-1)
+        qk = qk.unflatten(-1, (-1, self.key_dim))
+        q, k = (qk * torch.rsqrt((qk * qk).sum(-1, keepdim=True) + ops.constant(_UNIT_EPS, qk))).chunk(2, dim=2)
+
+        def by_head(y: Tensor, group: int) -> Tensor:
+            return y.reshape(batch, tokens, self.heads, group, -1).permute(0, 2, 3, 1, 4).flatten(0, 1)
+
+        starts = step.positions == ops.constant(0, step.positions)
+        q, k = by_head(q * ops.constant(self.key_dim**-0.5, q), 1), by_head(k, 1)
+        v, decay, rate = (by_head(y, self.group) for y in (v, *self._gates(a, b, starts, step.live)))
+        # Fading alone would reset it too, but not if the slot's last sequence overflowed.
+        state = torch.where(starts[:, :1, None, None], ops.constant(0, v), self.state.index_select(0, slots))
+        state = state.view(-1, self.group, self.key_dim, self.value_dim)
+        if tokens == 1:
+            out, state = delta_rule.one_token(q, k, v, decay, rate, state)
+        else:
+            out, state = delta_rule.in_chunks(q, k, v, decay, rate, state, self.level)
+        self.state = self.state.index_put((slots,), state.reshape(batch, *self.state.shape[1:]))
+
+        out = self.norm(out.reshape(batch, -1, tokens, self.value_dim).transpose(1, 2))
+        return self.out_proj(out.flatten(2) * F.silu(gate))
+
+    def cost(self, batch: int, tokens: int, attended: int) -> Cost:
+        dims, held = (self.key_dim, self.value_dim), batch * (self.state[0].nbytes + self.conv1d.tail[0].nbytes)
+        chunks, size = delta_rule.chunking(tokens)
+        rule = Cost(
+            flops=batch * self.heads * delta_rule.flops(tokens, self.group, *dims),
+            least_flops=batch * self.keys.size * delta_rule.flops(tokens, self.values.size // self.keys.size, *dims),
+            read=2 * held,  # unlike a KV cache, all of it is written back
+            scratch=(1 + chunks) * held + _TEMPORARIES * 4 * batch * tokens * self.values.local * (size + sum(dims)),
+        )
+        return rule.during(cost_of_parts(self, batch, tokens, attended))
+
+    def _gates(self, a: Tensor, b: Tensor, starts: Tensor, live: Tensor) -> tuple[Tensor, Tensor]:
+        """Each token's decay and rate, [batch, tokens, value heads]. Padding has 0 of both, and so changes nothing."""
+        zero, forget = ops.constant(0, a), ops.constant(delta_rule.FORGET, a)
+        a = a + self.dt_bias.float()
+        softplus = torch.maximum(a, zero) + (ops.constant(1, a) + (-a.abs()).exp()).log()
+        decay = torch.where(starts[..., None], forget, torch.maximum(-self.A_log.float().exp() * softplus, forget))
+        return torch.where(live[..., None], decay, zero), torch.where(live[..., None], b.sigmoid(), zero)

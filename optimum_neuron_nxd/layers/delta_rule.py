@@ -1,0 +1,108 @@
+"""The gated delta rule: a head's memory is one matrix, which each token fades and then corrects at its own key.
+
+    state *= exp(decay);  state += outer(key, rate * (value - key @ state));  result = query @ state
+
+All is float32. `heads` counts the key heads of every row, and each of them serves a `group` of value heads.
+"""
+
+import torch
+from torch import Tensor
+
+from optimum_neuron_nxd.layers import ops
+from optimum_neuron_nxd.layers.sharding import ceil_div
+
+CHUNK = 64  # the most tokens that are solved together
+FORGET = -200.0  # a decay whose exponential is 0
+
+
+def levels() -> Tensor:
+    """[CHUNK, CHUNK]: n where tokens i >= j first share an aligned block of 2**n, and -1 above the diagonal."""
+    rows = [[(i ^ j).bit_length() if i >= j else -1 for j in range(CHUNK)] for i in range(CHUNK)]
+    return torch.tensor(rows, dtype=torch.int32)
+
+
+def chunking(tokens: int) -> tuple[int, int]:
+    """How many chunks, and how long each is."""
+    count = ceil_div(tokens, CHUNK)
+    return count, ceil_div(tokens, count)
+
+
+def one_token(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, rate: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+    """The result, shaped as `v`, and the new state.
+
+    q, k: [heads, 1, tokens, key dim]; v: [heads, group, tokens, value dim]; decay, rate: [heads, group, tokens, 1];
+    state: [heads, group, key dim, value dim]. Here `tokens` is 1.
+    """
+    kept = decay.exp()
+    # Both read the old state, so that it is passed over once to read and once to write.
+    recalled, answered = (kept * (torch.cat([k, q], dim=2) @ state)).split(1, dim=2)
+    change = rate * (v - recalled)
+    return answered + (q * k).sum(-1, keepdim=True) * change, kept * state + k.transpose(2, 3) * change
+
+
+def in_chunks(
+    q: Tensor, k: Tensor, v: Tensor, decay: Tensor, rate: Tensor, state: Tensor, level: Tensor
+) -> tuple[Tensor, Tensor]:
+    """As `one_token`, for any number of them. `level` is what `levels` gives.
+
+    Within a chunk, a token's change depends on the earlier ones' through a triangular system that does not involve the
+    state. So all chunks are solved at once, and only two products for each are left to run in turn.
+    """
+    tokens = v.shape[2]
+    count, size = chunking(tokens)
+    q, k, v, decay, rate = (_cut(x, count, size) for x in (q, k, v, decay, rate))
+    level, zero = level[:size, :size], ops.constant(0, v)
+    upto, before = level >= ops.constant(0, level), level > ops.constant(0, level)
+
+    # Each span's decays are summed on their own: a difference of running sums would lose a weak one after a strong one.
+    sums = upto.float() @ torch.cat([decay, torch.where(before, decay, zero)], dim=-1)
+    since_start, between = sums.exp().split([1, size], dim=-1)  # what is left at i of the state, and of j's change
+    overlaps, scores = (torch.cat([k, q], dim=-2) @ k.transpose(-1, -2)).split(size, dim=-2)
+    solver = _inverse(rate * between * overlaps, level)
+    fresh, recall = (solver @ (rate * torch.cat([v, since_start * k], dim=-1))).split([v.shape[-1], k.shape[-1]], -1)
+    writers, kept = between[..., -1:, :] * k.transpose(-1, -2), since_start[..., -1:, :]
+
+    states, changes = [], []
+    for chunk in range(count):
+        states.append(state)
+        changes.append(fresh[:, :, chunk] - recall[:, :, chunk] @ state)
+        state = kept[:, :, chunk] * state + writers[:, :, chunk] @ changes[-1]
+    within = torch.where(upto, between * scores, zero) @ torch.stack(changes, dim=2)
+    return ((since_start * q) @ torch.stack(states, dim=2) + within).flatten(2, 3)[:, :, :tokens], state
+
+
+def flops(tokens: int, group: int, key_dim: int, value_dim: int) -> int:
+    """In the products of one key head."""
+    if tokens == 1:
+        return 4 * group * key_dim * value_dim
+    count, size = chunking(tokens)
+    inverting = 2 * len(_merges(size)) * size * size
+    each = size * (size + 1) + inverting + size * (key_dim + 2 * value_dim) + 3 * key_dim * value_dim
+    return 2 * count * size * (2 * size * key_dim + group * each)
+
+
+def _cut(x: Tensor, count: int, size: int) -> Tensor:
+    """[heads, group, tokens, n] as [heads, group, count, size, n]. A token of zeros leaves the state as it is."""
+    if spare := count * size - x.shape[2]:
+        x = torch.cat([x, torch.zeros_like(x[:, :, :spare])], dim=2)
+    return x.unflatten(2, (count, size))
+
+
+def _merges(size: int) -> range:
+    return range(2, (size - 1).bit_length() + 1)
+
+
+def _inverse(lower: Tensor, level: Tensor) -> Tensor:
+    """The inverse of the identity plus what `lower` [..., size, size] holds below its diagonal.
+
+    The inverses of diagonal blocks are merged in pairs, so every value on the way is one of the result's. Squaring the
+    matrix would take as many products, but when a token repeats its powers reach 1e18 before they cancel.
+    """
+
+    def corners(at: int) -> Tensor:
+        return torch.where(level == ops.constant(at, level), lower, ops.constant(0, lower))
+
+    inverse = (level == ops.constant(0, level)).float() - corners(1)
+    for at in _merges(len(level)):
+        inverse = inverse - inverse @ corners(at) @ inverse
+    return inverse
