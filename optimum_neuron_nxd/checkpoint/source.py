@@ -1,13 +1,16 @@
 """Where a checkpoint lives: a local folder, or a Hub repository from which we fetch only what is asked for."""
 
+import functools
 import logging
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from optimum_neuron_nxd.errors import CheckpointError, InputError
+from optimum_neuron_nxd.files import read_json
+from optimum_neuron_nxd.report import logger
 
 TOKENIZER_FILES = (
     "tokenizer.json",
@@ -24,6 +27,14 @@ TOKENIZER_FILES = (
     "additional_chat_templates/*.jinja",
 )
 COMPANION_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES)
+ADAPTER_CONFIG = "adapter_config.json"
+# The indexes come first, since they are small.
+_WHOLE_MODEL = (
+    "model.safetensors.index.json",
+    "pytorch_model.bin.index.json",
+    "model.safetensors",
+    "pytorch_model.bin",
+)
 
 
 @dataclass
@@ -37,6 +48,7 @@ class Source:
     force_download: bool = False
     local_files_only: bool = False
     subfolder: str = ""
+    base_model: str | os.PathLike[str] | None = None  # for an adapter, in place of the base that it records
     commit: str | None = field(default=None, init=False)  # pinned by the first fetch, so that all files agree
 
     def __post_init__(self) -> None:
@@ -50,6 +62,26 @@ class Source:
     @property
     def name(self) -> str:
         return os.fspath(self.model)
+
+    @functools.cached_property
+    def base(self) -> "Source | None":
+        """The model that this adapts, or None if it is not an adapter."""
+        folder = self.fetch([ADAPTER_CONFIG, "config.json"])
+        if not (folder / ADAPTER_CONFIG).is_file():
+            if self.base_model is not None:
+                raise InputError(f"base_model applies to adapters, but {self.name} has no {ADAPTER_CONFIG}.")
+            return None
+        name, revision = self.base_model, None
+        if name is None:
+            if (folder / "config.json").is_file() and any((self.fetch([n]) / n).is_file() for n in _WHOLE_MODEL):
+                logger.warning(f"{self.name} holds a whole model, so its adapter is left out. base_model applies it.")
+                return None
+            recorded = read_json(folder / ADAPTER_CONFIG)
+            name, revision = recorded.get("base_model_name_or_path"), recorded.get("revision")
+            if not name or not isinstance(name, str):
+                raise CheckpointError(f"The adapter {self.name} records no base model. Name one with --base_model.")
+        revision = str(revision) if revision and not Path(name).expanduser().is_dir() else None
+        return replace(self, model=name, revision=revision, subfolder="", base_model=None)
 
     def fetch(self, patterns: Sequence[str]) -> Path:
         """The local folder in which the files that match `patterns` now are, if the checkpoint has them."""

@@ -1,16 +1,27 @@
 """Loading a checkpoint's tokenizer."""
 
+import tempfile
+from pathlib import Path
 from typing import Any
 
+from optimum_neuron_nxd.checkpoint.checkpoint import read_companions, write_companions
 from optimum_neuron_nxd.checkpoint.source import COMPANION_FILES, TOKENIZER_FILES, Source, matching
 from optimum_neuron_nxd.errors import CheckpointError, InputError
 from optimum_neuron_nxd.files import read_json
 
 
 def load_tokenizer(source: Source) -> Any:
+    if source.base is None:
+        return _load(source, source.fetch(COMPANION_FILES))
+    # transformers reads config.json too, so give it the folder that an export will be.
+    with tempfile.TemporaryDirectory() as folder:
+        write_companions(Path(folder), read_companions(source))
+        return _load(source, Path(folder))
+
+
+def _load(source: Source, folder: Path) -> Any:
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-    folder = source.fetch(COMPANION_FILES)
     if not matching(folder, TOKENIZER_FILES):
         raise CheckpointError(f"{source.name} has no tokenizer. Add one with tokenizer.save_pretrained().")
     settings = read_json(folder / "tokenizer_config.json") if (folder / "tokenizer_config.json").exists() else {}

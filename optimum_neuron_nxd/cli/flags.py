@@ -32,6 +32,7 @@ def add_source_flags(parser: Any) -> None:
     flag(group, "token", help="Hub token (default: HF_TOKEN, or the saved login)")
     flag(group, "cache_dir", help="where Hub downloads are kept")
     flag(group, "subfolder", default="", help="the folder inside the model's repository that holds it")
+    flag(group, "base_model", help="for a LoRA adapter, the model to merge it into (default: the one that it records)")
 
 
 def add_backend_flag(parser: Any) -> None:
@@ -45,4 +46,5 @@ def add_backend_flag(parser: Any) -> None:
 
 
 def source_options(args: argparse.Namespace) -> dict[str, Any]:
-    return {name: getattr(args, name) for name in ("revision", "token", "cache_dir", "subfolder")}
+    names = ("revision", "token", "cache_dir", "subfolder", "base_model")
+    return {name: value for name in names if (value := getattr(args, name)) is not None}

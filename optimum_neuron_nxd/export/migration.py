@@ -4,7 +4,7 @@ import dataclasses
 import posixpath
 from typing import Any
 
-from optimum_neuron_nxd.checkpoint.checkpoint import Checkpoint, read_config
+from optimum_neuron_nxd.checkpoint.checkpoint import Checkpoint, is_tokenizer_file, read_config
 from optimum_neuron_nxd.checkpoint.source import COMPANION_FILES, TOKENIZER_FILES, Source, matching
 from optimum_neuron_nxd.checkpoint.tensors import WEIGHT_FILES, index_name
 from optimum_neuron_nxd.config import NxDNeuronConfig
@@ -99,7 +99,7 @@ def open_checkpoint(old: Source, record: dict[str, Any]) -> tuple[Checkpoint, So
     inherited = {
         name: content
         for name, content in checkpoint.companions.items()
-        if not has_tokenizer or name == "generation_config.json"
+        if not (has_tokenizer and is_tokenizer_file(name))
     }
     generation = read_json(home / "generation_config.json") if "generation_config.json" in own else None
     merged = dataclasses.replace(

@@ -11,8 +11,8 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from optimum_neuron_nxd import __version__
-from optimum_neuron_nxd.checkpoint import int8
-from optimum_neuron_nxd.checkpoint.checkpoint import Checkpoint
+from optimum_neuron_nxd.checkpoint import int8, sentence_files
+from optimum_neuron_nxd.checkpoint.checkpoint import Checkpoint, write_companions
 from optimum_neuron_nxd.checkpoint.source import COMPANION_FILES, TOKENIZER_FILES, matching
 from optimum_neuron_nxd.checkpoint.tensors import Stored, index_name
 from optimum_neuron_nxd.config import NxDNeuronConfig
@@ -68,9 +68,7 @@ def check_target(directory: str | os.PathLike[str]) -> Path:
 def write(target: Path, checkpoint: Checkpoint, neuron_config: NxDNeuronConfig, graphs: Sequence[Path]) -> None:
     """`graphs` are folders of compiled graphs. Of those for one back end and target, the first whole one is kept."""
     with locked(target), replacing(check_target(target)) as folder:
-        for name, content in checkpoint.companions.items():
-            (folder / name).parent.mkdir(exist_ok=True)
-            (folder / name).write_bytes(content)
+        write_companions(folder, checkpoint.companions)
         stamp = {"format_version": FORMAT_VERSION, "exported_with": __version__}
         write_json(folder / NEURON_CONFIG, stamp | neuron_config.to_dict())
         _write_weights(folder, checkpoint.tensors, neuron_config)
@@ -112,6 +110,7 @@ def _keep_additions(old: Path, new: Path, new_tokenizer: bool) -> None:
 def _superseded(new_tokenizer: bool) -> list[str]:
     """The files of an earlier export that must not outlive it."""
     patterns = ["generation_config.json", "model-*-of-*.safetensors", _WEIGHTS, index_name(_WEIGHTS)]
+    patterns += sentence_files.PATTERNS
     return [*patterns, *COMPANION_FILES] if new_tokenizer else patterns
 
 
