@@ -50,7 +50,7 @@ def test_both_families_of_variables(names):
         ({}, {"SM_ON_SWAP_SPACE": "4"}, "SM_ON_SWAP_SPACE is not supported"),
         ({}, {"MAX_BATCH_SIZE": "four"}, "MAX_BATCH_SIZE is 'four'"),
         ({}, {"MAX_BATCH_SIZE": "4", "SM_ON_BATCH_SIZE": "8"}, "MAX_BATCH_SIZE and SM_ON_BATCH_SIZE .* 4 and 8"),
-        ({"task": "embed"}, {}, "--task is 'embed'"),
+        ({"task": "score"}, {}, "--task is 'score'"),
         ({"data_parallel_size": "2"}, {}, "--data_parallel_size is '2'"),
         ({"tool_call_parser": "mistral"}, {}, "--tool_call_parser is 'mistral'"),
         ({"api_key": ""}, {}, "--api_key is empty"),
@@ -93,3 +93,19 @@ def test_shapes_that_are_not_given_shrink_until_they_fit(tmp_path, monkeypatch):
     assert batch < 8 and length == 32768
     batch, length, _ = chosen(batch_size="64")
     assert batch == 64 and length < 4096
+
+
+def test_the_choice_of_shapes_counts_speculation_and_the_draft_model(tmp_path, monkeypatch):
+    for name, layers in (("model", 32), ("draft", 8)):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "config.json").write_text(json.dumps(LLAMA_8B | {"num_hidden_layers": layers}))
+    monkeypatch.setattr(host, "detect", lambda: host.Host("inf2.8xlarge", 2))
+
+    def chosen(**flags):
+        flags |= {"model": str(tmp_path / "model"), "sequence_length": "8192"}
+        return fitting_config(resolve(flags, {}), Source(tmp_path / "model"))
+
+    alone, looking_up = chosen(), chosen(prompt_lookup_num_tokens="3")
+    assert (alone.speculation_length, looking_up.speculation_length) == (0, 5)
+    drafted = chosen(assistant_model=str(tmp_path / "draft"), speculation_length="3")
+    assert drafted.speculation_length == 3 and drafted.batch_size < alone.batch_size

@@ -10,9 +10,10 @@ from fastapi.responses import JSONResponse, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
-from optimum_neuron_nxd.serving import openai
+from optimum_neuron_nxd.serving import embeddings, openai
 from optimum_neuron_nxd.serving.chat import Chat
 from optimum_neuron_nxd.serving.completions import Completion
+from optimum_neuron_nxd.serving.embedder import EmbeddingService
 from optimum_neuron_nxd.serving.exchange import Json
 from optimum_neuron_nxd.serving.fields import Refusal
 from optimum_neuron_nxd.serving.reply import OPENAI, TGI, Dialect, Reader, Reply
@@ -24,10 +25,13 @@ _BY_FIELD: dict[str, tuple[Dialect, Reader]] = {
     "prompt": (OPENAI, Completion),
     "inputs": (TGI, Generate),
 }
+_NOT_EMBEDDING = "This model generates text, and gives no embeddings. Serve an export for feature-extraction."
 
 
 def _by_body(content: Json) -> tuple[Dialect, Reader]:
     if len(present := [name for name in _BY_FIELD if content.get(name) is not None]) != 1:
+        if not present and content.get("input") is not None:
+            raise Refusal(_NOT_EMBEDDING)
         raise Refusal("The body must have exactly one of inputs, messages and prompt.")
     return _BY_FIELD[present[0]]
 
@@ -40,17 +44,18 @@ _GENERATING: dict[str, Callable[[Json], tuple[Dialect, Reader]]] = {
     "/": lambda _: (TGI, Generate),  # where InferenceClient posts
     "/invocations": _by_body,
 }
+_INFERENCE = (*_GENERATING, embeddings.ROUTE)
 
 
 def _dialect(request: Request) -> Dialect:
     return OPENAI if request.scope["path"].startswith("/v1/") else TGI
 
 
-def create_app(service: Service, api_key: str | None) -> FastAPI:
+def create_app(service: Service | EmbeddingService, api_key: str | None) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     served = service.served
     card = {"id": served.name, "object": "model", "created": int(time.time()), "owned_by": "optimum-neuron-nxd"}
-    card["max_model_len"] = served.engine.length
+    card["max_model_len"] = service.served.engine.length if isinstance(service, Service) else served.longest_prompt
 
     def authorise(request: Request) -> None:
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
@@ -59,12 +64,19 @@ def create_app(service: Service, api_key: str | None) -> FastAPI:
         ):
             raise Refusal("Send the server's API key, as `Authorization: Bearer KEY`.", None, 401, "invalid_api_key")
 
-    async def generate(request: Request) -> Response:
+    async def infer(request: Request) -> Response:
         authorise(request)
-        return Reply(service, _dialect(request), _GENERATING[request.scope["path"]])
+        path = request.scope["path"]
+        if isinstance(service, EmbeddingService):
+            if path not in (embeddings.ROUTE, "/invocations"):
+                raise embeddings.not_generating(service.served)
+            return embeddings.EmbeddingReply(service)
+        if path == embeddings.ROUTE:
+            raise Refusal(_NOT_EMBEDDING)
+        return Reply(service, _dialect(request), _GENERATING[path])
 
-    for path in _GENERATING:
-        app.add_route(path, generate, ["POST"])
+    for path in _INFERENCE:
+        app.add_route(path, infer, ["POST"])
 
     @app.get("/v1/models")
     async def models(request: Request) -> Response:
@@ -74,7 +86,7 @@ def create_app(service: Service, api_key: str | None) -> FastAPI:
     @app.get("/v1/models/{name:path}")
     async def model(request: Request, name: str) -> Response:
         authorise(request)
-        openai.check_model(served, name)
+        openai.check_model(served, name)  # type: ignore[arg-type]
         return JSONResponse(card)
 
     @app.get("/health")
@@ -88,7 +100,7 @@ def create_app(service: Service, api_key: str | None) -> FastAPI:
 
     @app.exception_handler(Refusal)
     async def refused(request: Request, error: Refusal) -> Response:
-        if request.scope["path"] in _GENERATING:
+        if request.scope["path"] in _INFERENCE:
             service.metrics.requests.labels(request.scope["path"], error.status).inc()
         return _dialect(request).response(error)
 

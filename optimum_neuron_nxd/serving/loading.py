@@ -7,19 +7,21 @@ from typing import Any
 import psutil
 
 from optimum_neuron_nxd import hardware
-from optimum_neuron_nxd.api.causal_lm import NeuronModelForCausalLM
+from optimum_neuron_nxd.api.classes import CLASS_NAMES, class_for
 from optimum_neuron_nxd.api.drafting import speculator_for
+from optimum_neuron_nxd.api.embedding import NeuronModelForEmbedding
 from optimum_neuron_nxd.backends.neuron import host
 from optimum_neuron_nxd.checkpoint.source import Source
 from optimum_neuron_nxd.checkpoint.tokenizer import load_tokenizer
-from optimum_neuron_nxd.config import DTYPE_NAMES, NxDNeuronConfig
+from optimum_neuron_nxd.config import CLASSIFYING, DTYPE_NAMES, GENERATING, NxDNeuronConfig
 from optimum_neuron_nxd.errors import InputError
 from optimum_neuron_nxd.export import migration
 from optimum_neuron_nxd.export.exported import read_program
-from optimum_neuron_nxd.plan.buckets import with_buckets
+from optimum_neuron_nxd.models.registry import identify
 from optimum_neuron_nxd.plan.fit import obstacles_on
 from optimum_neuron_nxd.plan.memory import Memory
 from optimum_neuron_nxd.plan.program import Program
+from optimum_neuron_nxd.serving.embedder import Embedder
 from optimum_neuron_nxd.serving.served import Served
 from optimum_neuron_nxd.serving.settings import Settings
 from optimum_neuron_nxd.store.folder import NEURON_CONFIG
@@ -28,18 +30,17 @@ _BATCH = 8
 _SPECULATION_LENGTH = 5
 _SHORTEST_LENGTH = 128
 _SHAPES = ("batch_size", "sequence_length", "tensor_parallel_size", "auto_cast_type", "quantization", "instance_type")
+_REACH = ("revision", "token", "cache_dir", "subfolder", "base_model")
+_DRAFTING = ("assistant_model", "prompt_lookup_num_tokens", "speculation_length")
 
 
-def load(settings: Settings) -> Served:
-    drafts = bool(settings.assistant_model or settings.prompt_lookup_num_tokens)
-    model = _open(settings, {"speculation_length": settings.speculation_length or _SPECULATION_LENGTH * drafts})
+def load(settings: Settings) -> Served | Embedder:
+    model = _open(settings)
+    if isinstance(model, NeuronModelForEmbedding):
+        return Embedder.of(model, settings)
     assistant = None
     if settings.assistant_model:
-        config = model.neuron_config
-        # It is reached as the model is. An export keeps its own shapes, and a checkpoint takes the model's.
-        shared = {name: getattr(settings, name) for name in ("host", "backend", "token", "cache_dir")}
-        shapes = {"batch_size": config.batch_size, "sequence_length": config.sequence_length}
-        assistant = _open(Settings(settings.assistant_model, **shared), shapes | {"tp_degree": config.tp_degree})
+        assistant = _open(_for_assistant(settings, settings.assistant_model, model.neuron_config))
     exported = model._exported
     exported.engine.speculator = speculator_for(
         exported, assistant, settings.num_assistant_tokens, settings.prompt_lookup_num_tokens
@@ -47,21 +48,54 @@ def load(settings: Settings) -> Served:
     return Served.of(model, load_tokenizer(exported.checkpoint.source), settings)
 
 
-def _open(settings: Settings, if_exporting: dict[str, Any]) -> NeuronModelForCausalLM:
-    reach: dict[str, Any] = {name: getattr(settings, name) for name in ("revision", "token", "cache_dir", "subfolder")}
-    source = Source(settings.model, **reach)
+def _open(settings: Settings) -> Any:
+    source = _source(settings)
+    stored = _stored(source)
+    config = stored.neuron_config if stored else fitting_config(settings, source)
+    _check_task(settings, config.task)
+    check_agreement(settings, config)
+    model_cls = class_for(config.task) if config.generates else NeuronModelForEmbedding
+    options = {name: value for name in (*_REACH, "backend") if (value := getattr(settings, name)) is not None}
+    options["revision"] = source.commit
+    if stored:
+        return model_cls.from_pretrained(settings.model, **options)
+    return model_cls.export(settings.model, config, **options)
+
+
+def _stored(source: Source) -> Program | None:
+    """What `source` holds, if it is an export."""
     home = source.fetch([NEURON_CONFIG, "config.json"])
-    reach["revision"] = source.commit
-    if (home / NEURON_CONFIG).exists() and migration.read_record(source) is None:
-        check_agreement(settings, read_program(source).neuron_config)
-        return NeuronModelForCausalLM.from_pretrained(settings.model, backend=settings.backend, **reach)
-    config = fitting_config(settings, source)
-    buckets: dict[str, Any] = {}
-    if "batch_size" in if_exporting:  # the default buckets were for other shapes
-        buckets = dict.fromkeys(["prefill_chunk_size", "prefill_buckets", "batch_buckets", "length_buckets"])
-    config = dataclasses.replace(config, **buckets, **if_exporting)
-    check_agreement(settings, with_buckets(config))
-    return NeuronModelForCausalLM.export(settings.model, config, backend=settings.backend, **reach)
+    return read_program(source) if (home / NEURON_CONFIG).exists() and migration.read_record(source) is None else None
+
+
+def _for_assistant(settings: Settings, model: str, config: NxDNeuronConfig) -> Settings:
+    """A draft model is reached as the model is. An export keeps its own shapes, and a checkpoint takes `config`'s."""
+    shared = {name: getattr(settings, name) for name in ("host", "backend", "token", "cache_dir")}
+    draft = Settings(model, **shared, task="generate", origins={"task": "The task of --assistant_model"})
+    if _stored(_source(draft)):
+        return draft
+    return dataclasses.replace(
+        draft,
+        batch_size=config.batch_size,
+        sequence_length=config.sequence_length,
+        tensor_parallel_size=config.tp_degree,
+    )
+
+
+def _source(settings: Settings) -> Source:
+    return Source(settings.model, **{name: getattr(settings, name) for name in _REACH})
+
+
+def _check_task(settings: Settings, task: str) -> None:
+    if task in CLASSIFYING:
+        raise InputError(f"{settings.model} is for {task}, which is not served. Use {CLASS_NAMES[task]} in Python.")
+    if settings.task not in (None, "generate" if task in GENERATING else "embed"):
+        raise InputError(
+            f"{settings.origins['task']} is {settings.task}, but {settings.model} is an export for {task}."
+        )
+    unused = [*_DRAFTING * (task != "text-generation"), *["tool_call_parser"] * (task not in GENERATING)]
+    if given := [settings.origins.get(name, name) for name in unused if getattr(settings, name)]:
+        raise InputError(f"{given[0]} does not apply to a model for {task}. Leave it out.")
 
 
 def check_agreement(settings: Settings, config: NxDNeuronConfig) -> None:
@@ -93,23 +127,45 @@ def check_agreement(settings: Settings, config: NxDNeuronConfig) -> None:
 
 def fitting_config(settings: Settings, source: Source) -> NxDNeuronConfig:
     """The given shapes, and for the others the largest that fit. If none do, exporting says what would."""
-    options = {name: getattr(settings, name) for name in _SHAPES}
-    recorded = migration.read_record(source) is not None  # optimum-neuron's export has shapes of its own
-    if settings.backend != "cpu" and settings.instance_type is None and (here := host.detect()):
-        options["instance_type"] = here.instance_type
-        if settings.tensor_parallel_size is None and not recorded:
-            degrees = hardware.instances_of(here.instance_type)[-1].tp_degrees
-            options["tensor_parallel_size"] = max((degree for degree in degrees if degree <= here.cores), default=1)
-    config = migration.settings_for(source, None, options)
-    raw = migration.config_of(source, None)
+    config, raw = _first_config(settings, source), migration.config_of(source, None)
+    _check_task(settings, config.task)
+    drafts = settings.assistant_model or settings.prompt_lookup_num_tokens
+    speculation = settings.speculation_length or 0
+    if drafts and not speculation and not Program.of(raw, config).recurrent:
+        speculation = _SPECULATION_LENGTH
+    recorded = migration.read_record(source) is not None
     for batch, length in [(config.batch_size, config.sequence_length)] if recorded else _shapes(settings, config):
-        program = Program.of(raw, dataclasses.replace(config, batch_size=batch, sequence_length=length))
+        shaped = dataclasses.replace(config, batch_size=batch, sequence_length=length, speculation_length=speculation)
+        program = Program.of(raw, shaped)
         if (most := settings.max_num_batched_tokens) and most < (program.neuron_config.prefill_chunk_size or 0):
-            smaller = dataclasses.replace(config, batch_size=batch, sequence_length=length, prefill_chunk_size=most)
-            program = Program.of(raw, smaller)
-        if _fits(program):
+            program = Program.of(raw, dataclasses.replace(shaped, prefill_chunk_size=most))
+        if _fits(program, _assistant_program(settings, shaped)):
             break
     return program.neuron_config
+
+
+def _first_config(settings: Settings, source: Source) -> NxDNeuronConfig:
+    """The given settings, this host's instance type and cores, and the exporter's defaults for the rest."""
+    options = {name: getattr(settings, name) for name in _SHAPES}
+    if settings.task is not None:
+        family, _ = identify(migration.config_of(source, None))
+        options["task"] = "feature-extraction" if settings.task == "embed" else family._tasks[0]
+    if settings.backend != "cpu" and settings.instance_type is None and (here := host.detect()):
+        options["instance_type"] = here.instance_type
+        # optimum-neuron's export has shapes of its own.
+        if settings.tensor_parallel_size is None and migration.read_record(source) is None:
+            degrees = hardware.instances_of(here.instance_type)[-1].tp_degrees
+            options["tensor_parallel_size"] = max((degree for degree in degrees if degree <= here.cores), default=1)
+    return migration.settings_for(source, None, options)
+
+
+def _assistant_program(settings: Settings, config: NxDNeuronConfig) -> Program | None:
+    """The draft model, as it would be beside a model with `config`."""
+    if not settings.assistant_model:
+        return None
+    draft = _for_assistant(settings, settings.assistant_model, config)
+    source = _source(draft)
+    return _stored(source) or Program.of(migration.config_of(source, None), _first_config(draft, source))
 
 
 def _shapes(settings: Settings, config: NxDNeuronConfig) -> Iterator[tuple[int, int]]:
@@ -124,8 +180,11 @@ def _shapes(settings: Settings, config: NxDNeuronConfig) -> Iterator[tuple[int, 
         yield batch, length
 
 
-def _fits(program: Program) -> bool:
+def _fits(program: Program, assistant: Program | None) -> bool:
     memory = Memory.of(program, program.build())
+    if assistant:  # the two share the cores
+        more = Memory.of(assistant, assistant.build())
+        memory = dataclasses.replace(memory, weights=memory.weights + more.weights, state=memory.state + more.state)
     if target := program.neuron_config.target:
         return not obstacles_on(target, memory)
     return memory.ranks * (memory.weights + memory.state) <= psutil.virtual_memory().available

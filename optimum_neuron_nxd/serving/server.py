@@ -6,10 +6,12 @@ import socket
 
 import uvicorn
 
+from optimum_neuron_nxd.api.sentences import Sentence
 from optimum_neuron_nxd.engine.request import Request
 from optimum_neuron_nxd.errors import InputError
 from optimum_neuron_nxd.report import logger
 from optimum_neuron_nxd.serving.app import create_app
+from optimum_neuron_nxd.serving.embedder import Embedder, EmbeddingService
 from optimum_neuron_nxd.serving.loading import load
 from optimum_neuron_nxd.serving.served import Served
 from optimum_neuron_nxd.serving.service import Service
@@ -22,8 +24,9 @@ _KEEP_ALIVE = 75  # longer than load balancers keep an idle connection, so that 
 class Server(uvicorn.Server):
     """Made on the event loop that it will run on."""
 
-    def __init__(self, served: Served, settings: Settings) -> None:
-        self.service, self._drain = Service(served), settings.drain_seconds
+    def __init__(self, served: Served | Embedder, settings: Settings) -> None:
+        self.service = EmbeddingService(served) if isinstance(served, Embedder) else Service(served)
+        self._drain = settings.drain_seconds
         config = uvicorn.Config(
             create_app(self.service, settings.api_key),
             lifespan="off",
@@ -38,12 +41,13 @@ class Server(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         served = self.service.served
+        if isinstance(served, Embedder):
+            shapes = f"embeddings of {served.width} values, for up to {served.longest_prompt} tokens"
+        else:
+            shapes = f"batch size {served.engine.batch_size}, sequence length {served.engine.length}"
         for listener in sockets or ():
             host, port = listener.getsockname()[:2]
-            logger.info(
-                f"Serving {served.name} on http://{f'[{host}]' if ':' in host else host}:{port} "
-                f"(batch size {served.engine.batch_size}, sequence length {served.engine.length})"
-            )
+            logger.info(f"Serving {served.name} on http://{f'[{host}]' if ':' in host else host}:{port} ({shapes})")
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         logger.info(f"Stopping. Requests under way have {self._drain} s to finish.")
@@ -71,12 +75,20 @@ def bind(host: str, port: int) -> socket.socket:
     return listener
 
 
+def _try_out(served: Served | Embedder) -> None:
+    """A model that cannot run must never pass /ping."""
+    if isinstance(served, Embedder):
+        served.model._embed([Sentence([0])])
+    else:
+        list(served.engine.run([Request([0], 1)]))
+        served.engine.forget()
+
+
 def serve(settings: Settings) -> None:
     # Bound first, so that a taken port is reported before a long export. It refuses connections until all is ready.
     with bind(settings.host, settings.port) as listener:
         served = load(settings)
-        list(served.engine.run([Request([0], 1)]))  # a model that cannot run must never pass /ping
-        served.engine.forget()
+        _try_out(served)
         # A full collection would walk all of torch's and JAX's objects, with every stream waiting.
         gc.collect()
         gc.freeze()

@@ -12,6 +12,7 @@ CONTAINER = "OPTIMUM_NXD_CONTAINER"
 CONTAINER_MODEL = "/opt/ml/model"
 _PREFIX = "SM_ON_"  # SM_ON_X_Y stands for --x_y
 _PARSERS = {"hermes": "qwen", "qwen": "qwen", "llama3_json": "llama", "llama": "llama"}
+_TASKS = {"text-generation": "generate", "text2text-generation": "generate", "feature-extraction": "embed"}
 _TYPES = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16", "float32": "fp32", "float": "fp32"}
 
 
@@ -42,6 +43,8 @@ class Settings:
     token: str | None = field(default=None, repr=False)
     cache_dir: str | None = None
     subfolder: str = ""
+    base_model: str | None = None
+    task: str | None = None  # generate or embed
     origins: Mapping[str, str] = field(default_factory=dict)  # the flag or variable that gave each setting
 
 
@@ -96,7 +99,7 @@ OPTIONS = (
     Option("served_model_name", "the model's name in the API (default: as it was given)"),
     Option(
         "max_concurrent_requests",
-        "sequences running or waiting, past which requests get 429 (default: batch size + 128)",
+        "sequences running or waiting, past which requests get 429 (default: batch size + 128; for embeddings 4096)",
         _whole(1),
         variables=("MAX_CONCURRENT_REQUESTS",),
     ),
@@ -138,8 +141,9 @@ OPTIONS = (
     Option("token", "Hub token (default: HF_TOKEN, or the saved login)"),
     Option("cache_dir", "where Hub downloads are kept"),
     Option("subfolder", "the folder inside the model's repository that holds it"),
+    Option("base_model", "for a LoRA adapter, the model to merge it into (default: the one that it records)"),
+    Option("task", "generate or embed (default: what the model is for)", _one_of("generate", "embed", **_TASKS)),
     # optimum-neuron's, at the values that describe this server.
-    Option("task", "only generate", _one_of("generate", "text-generation")),
     Option("data_parallel_size", "only 1: start one server for each replica", _one_of("1")),
     Option("allow_non_cached_model", "always on", _switch),
     Option("enable_auto_tool_choice", "always on", _switch),
