@@ -4,6 +4,7 @@
 #include <random>
 
 #include "attention.h"
+#include "experts.h"
 #include "matmul.h"
 #include "rows.h"
 #include "sampler.h"
@@ -64,6 +65,33 @@ void check_linear(Index rows, Index depth, Index columns) {
   }
 }
 
+// Tokens choose 3 of 7 experts, of which this rank holds the 4 from number 2 on.
+template <typename Format>
+void check_experts(Index tokens, Index depth, Index columns) {
+  const Index experts = 7, k = 3, first = 2, held = 4, size = ceil_div(columns, kPanel) * depth * kPanel;
+  const auto logits = noise(tokens * experts), x = noise(tokens * depth), w = noise(held * size);
+  std::vector<Format> stack(w.size());
+  for (std::size_t at = 0; at < w.size(); ++at) narrow(w[at], stack[at]);
+  std::vector<std::int32_t> chosen(tokens * k);
+  std::vector<float> shares(tokens * k), parts(tokens * k * columns, NAN), mixed(columns), alone(columns);
+  for (Index t = 0; t < tokens; ++t) route(&logits[t * experts], experts, k, true, &chosen[t * k], &shares[t * k]);
+  for (auto& expert : chosen) expert -= first;
+  expert_linear(x.data(), chosen.data(), stack.data(), parts.data(), tokens * k, k, held, depth, columns, 3);
+  for (Index t = 0; t < tokens; ++t) {
+    std::vector<double> exact(columns);
+    for (Index at = t * k; at < (t + 1) * k; ++at) {
+      std::fill(alone.begin(), alone.end(), 0.0f);
+      if (chosen[at] >= 0 && chosen[at] < held) {
+        linear(&x[t * depth], &stack[chosen[at] * size], alone.data(), 1, depth, columns, 1);
+      }
+      expect(std::equal(alone.begin(), alone.end(), &parts[at * columns]), "an expert's product");
+      for (Index c = 0; c < columns; ++c) exact[c] += double(shares[at]) * alone[c];
+    }
+    weighted_sum(&parts[t * k * columns], &shares[t * k], k, columns, mixed.data());
+    for (Index c = 0; c < columns; ++c) expect(std::fabs(mixed[c] - exact[c]) < 1e-4 * rounded<Format>(1), "the mix");
+  }
+}
+
 // Feeds one sequence in chunks of `tokens`, the last of them padded, into slot 1 of 2.
 template <typename Format>
 void check_attention(Index length, Index tokens, Index group, Index dim, Index window) {
@@ -100,6 +128,7 @@ void check_products() {
   for (Index rows : {1, 2, 3, 4, 5, 6, 7, 13}) {
     for (Index columns : {1, 16, 17, 33, 131}) check_linear<Format>(rows, 1 + chance() % 70, columns);
   }
+  for (Index columns : {1, 17, 128, 291}) check_experts<Format>(columns % 2 ? 23 : 1, 1 + chance() % 70, columns);
   for (Index tokens : {1, 5, 16}) {
     for (Index window : {1, 7, 100}) check_attention<Format>(37, tokens, 1 + chance() % 7, 1 + chance() % 40, window);
   }
