@@ -19,9 +19,11 @@ _HOMES = {
     "register_model": "models.registry",
     "LlamaNxDModelForCausalLM": "models.llama",
     "MistralNxDModelForCausalLM": "models.mistral",
+    "MixtralNxDModelForCausalLM": "models.mixtral",
     "Phi3NxDModelForCausalLM": "models.phi3",
     "Qwen2NxDModelForCausalLM": "models.qwen2",
     "Qwen3NxDModelForCausalLM": "models.qwen3",
+    "Qwen3MoeNxDModelForCausalLM": "models.qwen3_moe",
 }
 
 __all__ = list(_HOMES)

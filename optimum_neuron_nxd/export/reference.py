@@ -32,10 +32,12 @@ def available_memory() -> int:
 
 
 def require_reference(program: Program, checkpoint: Checkpoint) -> None:
-    from transformers import CONFIG_MAPPING
+    from transformers import CONFIG_MAPPING, __version__
 
     if program.config.model_type not in CONFIG_MAPPING:
         raise NoReferenceError(f"transformers does not know the model type {program.config.model_type!r}")
+    if __version__.startswith("4.") and any(name.endswith(".experts.down_proj") for name in checkpoint.tensors):
+        raise NoReferenceError("transformers 4 cannot read experts that are fused into one tensor")
     parameters = sum(math.prod(stored.shape) for stored in checkpoint.tensors.values())
     needed = 1.2 * parameters * (4 + program.neuron_config.torch_dtype.itemsize)
     if needed > (available := available_memory()):
@@ -52,6 +54,8 @@ def transformers_config(config: ModelConfig) -> Any:
     settings = copy.deepcopy(dict(config.raw))
     if transformers.__version__.startswith("4.") and settings.get("rope_parameters"):
         settings = _in_old_spelling(settings)
+    if transformers.__version__.startswith("4.") and "num_experts" in config.options:  # it knows one name per family
+        settings |= dict.fromkeys(("num_experts", "num_local_experts"), config.num_experts)
     if config.model_type == "mistral" and settings.get("layer_types"):  # as AutoConfig does
         settings["model_type"] = "ministral"
     known = settings["model_type"] in transformers.CONFIG_MAPPING

@@ -7,9 +7,11 @@ from optimum_neuron_nxd.checkpoint.model_config import ModelConfig, refuse_quant
 from optimum_neuron_nxd.errors import CheckpointError, InputError
 from optimum_neuron_nxd.models.llama import LlamaNxDModelForCausalLM
 from optimum_neuron_nxd.models.mistral import MistralNxDModelForCausalLM
+from optimum_neuron_nxd.models.mixtral import MixtralNxDModelForCausalLM
 from optimum_neuron_nxd.models.phi3 import Phi3NxDModelForCausalLM
 from optimum_neuron_nxd.models.qwen2 import Qwen2NxDModelForCausalLM
 from optimum_neuron_nxd.models.qwen3 import Qwen3NxDModelForCausalLM
+from optimum_neuron_nxd.models.qwen3_moe import Qwen3MoeNxDModelForCausalLM
 
 Family = type[LlamaNxDModelForCausalLM]
 SomeFamily = TypeVar("SomeFamily", bound=Family)
@@ -18,9 +20,11 @@ _families: dict[str, Family] = {
     "llama": LlamaNxDModelForCausalLM,
     "ministral": MistralNxDModelForCausalLM,  # transformers' name for a Mistral with windows in some layers only
     "mistral": MistralNxDModelForCausalLM,
+    "mixtral": MixtralNxDModelForCausalLM,
     "phi3": Phi3NxDModelForCausalLM,
     "qwen2": Qwen2NxDModelForCausalLM,
     "qwen3": Qwen3NxDModelForCausalLM,
+    "qwen3_moe": Qwen3MoeNxDModelForCausalLM,
 }
 
 
