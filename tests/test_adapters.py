@@ -9,7 +9,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from optimum_neuron_nxd import NeuronModelForCausalLM
+from optimum_neuron_nxd import NeuronModelForCausalLM, NeuronModelForSequenceClassification
 from optimum_neuron_nxd.checkpoint.checkpoint import Checkpoint, read_config, write_companions
 from optimum_neuron_nxd.checkpoint.source import Source
 from optimum_neuron_nxd.checkpoint.tokenizer import load_tokenizer
@@ -284,5 +284,16 @@ def test_an_adapter_on_the_hub_gets_the_revision_of_its_base(tmp_path, hub, llam
     hub.add_folder("team/base", tiny.checkpoint(tmp_path / "newer", "llama", seed=1).folder)
     hub.add_folder("team/base", llama.folder, branch="v1")
     model, ids = tiny.export(tiny.Tiny("team/adapter"), token=TOKEN), torch.tensor([tiny.prompt(9)])
+    with torch.no_grad():
+        torch.testing.assert_close(model(ids).logits, merged(ids).logits, atol=1e-3, rtol=0)
+
+
+def test_a_reward_adapter_exports_as_a_classifier(tmp_path, tied):
+    auto = transformers.AutoModelForSequenceClassification
+    merged = train(tmp_path / "adapter", tied.folder, auto, labels=1, task_type="SEQ_CLS")
+    shapes = ["--sequence_length", "16", "--backend", "cpu", "--disable-validation"]
+    main(["export", "--model", str(tmp_path / "adapter"), *shapes, str(tmp_path / "out")])
+    model = NeuronModelForSequenceClassification.from_pretrained(tmp_path / "out", backend="cpu")
+    ids = torch.tensor([tiny.prompt(9)])
     with torch.no_grad():
         torch.testing.assert_close(model(ids).logits, merged(ids).logits, atol=1e-3, rtol=0)
