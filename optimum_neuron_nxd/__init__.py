@@ -10,6 +10,7 @@ __version__ = "0.1.0"
 
 _HOMES = {
     "NeuronModelForCausalLM": "api.causal_lm",
+    "NeuronModelForEmbedding": "api.embedding",
     "NeuronModelForFeatureExtraction": "api.features",
     "NeuronModelForSequenceClassification": "api.classification",
     "NeuronModelForTokenClassification": "api.classification",

@@ -269,6 +269,15 @@ def test_the_export_matches_pefts_merge_with_base_and_adapter_deleted(tmp_path, 
         torch.testing.assert_close(model(ids).logits, merged(ids).logits, atol=1e-3, rtol=0)
 
 
+def test_base_model_in_python_with_a_base_that_records_no_type(tmp_path, llama):
+    merged, ids = train(tmp_path / "adapter", llama.folder), torch.tensor([tiny.prompt(9)])
+    edit(tmp_path / "adapter", base_model_name_or_path="/no/such/base")
+    base = llama.copy(tmp_path / "base").edit_config(drop=("dtype", "torch_dtype"))
+    model = tiny.export(tiny.Tiny(tmp_path / "adapter"), base_model=base.folder)
+    with torch.no_grad():
+        torch.testing.assert_close(model(ids).logits, merged(ids).logits, atol=1e-3, rtol=0)
+
+
 def test_a_loaded_model_takes_an_adapter(tmp_path, llama):
     model, ids = tiny.export(llama), torch.tensor([tiny.prompt(9)])
     merged = train(tmp_path, llama.folder)

@@ -28,7 +28,7 @@ from optimum_neuron_nxd.store.folder import is_export
 from optimum_neuron_nxd.store.upload import Destination
 
 PathLike = str | os.PathLike[str]
-_SOURCE_OPTIONS = ("revision", "token", "cache_dir", "force_download", "local_files_only", "subfolder")
+_SOURCE_OPTIONS = ("revision", "token", "cache_dir", "force_download", "local_files_only", "subfolder", "base_model")
 _COMPILE_OPTIONS = ("disable_validation", "atol", "disable_neuron_cache", "compiler_workdir")
 
 
@@ -36,7 +36,7 @@ class NeuronModel:
     """A compiled model. Make one with `from_pretrained` or `export`.
 
     Wherever a model is named, these options say how to reach it: `revision`, `token`, `cache_dir`, `force_download`,
-    `local_files_only` and `subfolder`.
+    `local_files_only` and `subfolder`. For a LoRA adapter, `base_model` overrides the base that it records.
     """
 
     _task: ClassVar[str]

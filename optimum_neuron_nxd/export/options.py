@@ -101,7 +101,7 @@ def _likeliest_task(source: Source, raw_config: dict[str, Any], family: Family) 
 
 
 def _commonest_dtype(source: Source) -> torch.dtype:
-    counts = Counter(stored.dtype for stored in open_tensors(source).values())
+    counts = Counter(stored.dtype for stored in open_tensors(source.base or source).values())
     return max(DTYPE_NAMES, key=counts.__getitem__)
 
 

@@ -86,7 +86,7 @@ def create_app(service: Service | EmbeddingService, api_key: str | None) -> Fast
     @app.get("/v1/models/{name:path}")
     async def model(request: Request, name: str) -> Response:
         authorise(request)
-        openai.check_model(served, name)  # type: ignore[arg-type]
+        openai.check_model(served, name)
         return JSONResponse(card)
 
     @app.get("/health")

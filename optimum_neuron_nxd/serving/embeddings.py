@@ -14,7 +14,7 @@ from optimum_neuron_nxd.errors import InputError
 from optimum_neuron_nxd.serving import limits, openai
 from optimum_neuron_nxd.serving.embedder import Embedder, EmbeddingService
 from optimum_neuron_nxd.serving.fields import Fields, Refusal, parse
-from optimum_neuron_nxd.serving.reply import OPENAI, Reply
+from optimum_neuron_nxd.serving.reply import OPENAI, Answer
 
 ROUTE = "/v1/embeddings"
 _INPUTS, _TOKENS = 2048, 300_000  # in one request
@@ -33,7 +33,7 @@ class Embeddings:
         fields, self._served = Fields(parse(body)), served
         if "input" not in fields and any(name in fields for name in ("messages", "prompt", "inputs")):
             raise not_generating(served)
-        openai.check_model(served, fields.take("model", str, default=""))  # type: ignore[arg-type]
+        openai.check_model(served, fields.take("model", str, default=""))
         self._format = fields.choice("encoding_format", "float", "base64", default="float")
         self._dimensions = fields.whole("dimensions", 1, served.width)
         fields.take("user", str)  # only a label
@@ -95,16 +95,13 @@ class Embeddings:
         return f'{{"object":"list","data":[{",".join(data)}],"model":{name},"usage":{usage}}}'
 
 
-class EmbeddingReply(Reply):
-    """The body is read, and a client that leaves is noticed, as for generation."""
-
+class EmbeddingReply(Answer):
     def __init__(self, service: EmbeddingService) -> None:
-        Response.__init__(self)
-        self._service, self._dialect = service, OPENAI  # type: ignore[assignment]
-        self._embedding = service
+        super().__init__(service.metrics, OPENAI)
+        self._service = service
 
     async def _answer(self, body: bytes, scope: Scope, receive: Receive, send: Send) -> int:
-        service = self._embedding
+        service = self._service
         try:
             request = await service.prepare(Embeddings, body, service.served)
             del body

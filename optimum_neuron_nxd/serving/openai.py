@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from optimum_neuron_nxd.engine.request import Request
 from optimum_neuron_nxd.serving import exchange, grammar, limits
+from optimum_neuron_nxd.serving.embedder import Embedder
 from optimum_neuron_nxd.serving.exchange import Json, Piece
 from optimum_neuron_nxd.serving.fields import Fields, Refusal, shown
 from optimum_neuron_nxd.serving.grammar import Guide
@@ -22,7 +23,7 @@ def error_body(status: int, error: Exception) -> Json:
     return {"error": {"message": str(error), "type": kind, "param": param, "code": code}}
 
 
-def check_model(served: Served, name: str) -> None:
+def check_model(served: Served | Embedder, name: str) -> None:
     if name not in served.aliases:
         message = f"The model {shown(name)} is not served here. This server has {served.name}."
         raise Refusal(message, "model", 404, "model_not_found")

@@ -15,6 +15,7 @@ from optimum_neuron_nxd.report import logger
 from optimum_neuron_nxd.serving import limits, openai, tgi
 from optimum_neuron_nxd.serving.exchange import Exchange, Json, Piece
 from optimum_neuron_nxd.serving.fields import Fields, Refusal, parse
+from optimum_neuron_nxd.serving.metrics import RequestMetrics
 from optimum_neuron_nxd.serving.served import Served
 from optimum_neuron_nxd.serving.service import Generation, Service
 
@@ -51,11 +52,12 @@ OPENAI, TGI = Dialect(400, openai.error_body), Dialect(422, tgi.error_body)
 Reader = Callable[[Fields, Served], Exchange]
 
 
-class Reply(Response):
-    def __init__(self, service: Service, dialect: Dialect, choose: Callable[[Json], tuple[Dialect, Reader]]) -> None:
-        """`dialect` holds until the body is parsed, and `choose` can tell from it."""
+class Answer(Response):
+    """Reads the body, notices a client that leaves, and counts the request."""
+
+    def __init__(self, metrics: RequestMetrics, dialect: Dialect) -> None:
         super().__init__()
-        self._service, self._dialect, self._choose = service, dialect, choose
+        self._metrics, self._dialect = metrics, dialect
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         started, status = time.perf_counter(), _LEFT
@@ -73,9 +75,25 @@ class Reply(Response):
                     leaving.cancel()
         except Refusal as error:
             status = await self._refuse(error, scope, receive, send)
-        self._service.metrics.requests.labels(scope["path"], status).inc()
+        self._metrics.requests.labels(scope["path"], status).inc()
         if status == 200:
-            self._service.metrics.duration.observe(time.perf_counter() - started)
+            self._metrics.duration.observe(time.perf_counter() - started)
+
+    async def _answer(self, body: bytes, scope: Scope, receive: Receive, send: Send) -> int:
+        raise NotImplementedError
+
+    async def _refuse(self, error: Exception, scope: Scope, receive: Receive, send: Send) -> int:
+        response = self._dialect.response(error)
+        error.__traceback__ = None  # its frames hold the body, in a cycle that would wait for the collector
+        await response(scope, receive, send)
+        return response.status_code
+
+
+class Reply(Answer):
+    def __init__(self, service: Service, dialect: Dialect, choose: Callable[[Json], tuple[Dialect, Reader]]) -> None:
+        """`dialect` holds until the body is parsed, and `choose` can tell from it."""
+        super().__init__(service.metrics, dialect)
+        self._service, self._choose = service, choose
 
     async def _answer(self, body: bytes, scope: Scope, receive: Receive, send: Send) -> int:
         try:
@@ -118,12 +136,6 @@ class Reply(Response):
             data = _events([described])
         await send({"type": "http.response.body", "body": data})
         return status
-
-    async def _refuse(self, error: Exception, scope: Scope, receive: Receive, send: Send) -> int:
-        response = self._dialect.response(error)
-        error.__traceback__ = None  # its frames hold the body, in a cycle that would wait for the collector
-        await response(scope, receive, send)
-        return response.status_code
 
 
 def _events(events: Iterable[Any]) -> bytes:

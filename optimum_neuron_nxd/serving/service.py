@@ -3,20 +3,16 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from collections.abc import Iterator
 
 from optimum_neuron_nxd.engine.request import Output, Scored
 from optimum_neuron_nxd.engine.worker import Ticket, Worker
-from optimum_neuron_nxd.errors import BackendError, OverloadedError
+from optimum_neuron_nxd.errors import BackendError
 from optimum_neuron_nxd.serving.exchange import Finish, Piece, Task
+from optimum_neuron_nxd.serving.front import Front
 from optimum_neuron_nxd.serving.metrics import Metrics
 from optimum_neuron_nxd.serving.served import Served
 from optimum_neuron_nxd.serving.text import Detokenizer, StopStrings
-
-Result = TypeVar("Result")
-_THREADS = 4
 
 
 class Generation:
@@ -84,35 +80,17 @@ class _Choice:
         return Piece(self._index, text, output.new, finish, prompt, output.job.reused)
 
 
-class Service:
-    """Made and used on the event loop."""
-
+class Service(Front):
     def __init__(self, served: Served) -> None:
+        super().__init__(served.capacity)
         self.served, self.metrics = served, Metrics(served.engine)
-        self._loop = asyncio.get_running_loop()
         self._choices: dict[Ticket, _Choice] = {}
-        self._threads = ThreadPoolExecutor(_THREADS, "request")
-        self._preparing = 0
         self._ended: Exception | None = None
         self._worker = Worker(served.engine, self._hand_over, served.capacity - served.engine.batch_size)
 
     @property
     def healthy(self) -> bool:
         return self._worker.alive and self._ended is None
-
-    async def aside(self, work: Callable[..., Result], *arguments: Any) -> Result:
-        """Run on another thread what would stall the streams and /ping."""
-        return await self._loop.run_in_executor(self._threads, work, *arguments)
-
-    async def prepare(self, work: Callable[..., Result], *arguments: Any) -> Result:
-        """`aside`, for requests that are not in the engine's queue yet and so need a bound of their own."""
-        if self._preparing >= self.served.capacity + _THREADS:
-            raise OverloadedError("Too many requests are waiting to be read. Try again shortly.")
-        self._preparing += 1
-        try:
-            return await self.aside(work, *arguments)
-        finally:
-            self._preparing -= 1
 
     @contextlib.contextmanager
     def generate(self, task: Task) -> Iterator[Generation]:
@@ -137,7 +115,7 @@ class Service:
             self._drop(ticket)
 
     def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        super().close()
         self._worker.close()
 
     def _drop(self, ticket: Ticket) -> None:
