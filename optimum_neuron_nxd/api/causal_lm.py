@@ -1,7 +1,6 @@
 """`NeuronModelForCausalLM`."""
 
 import contextlib
-import dataclasses
 import math
 import numbers
 from typing import Any, NamedTuple
@@ -9,12 +8,11 @@ from typing import Any, NamedTuple
 import torch
 
 from optimum_neuron_nxd.api import drafting, generation, settings
-from optimum_neuron_nxd.api.base import NeuronModel, PathLike, refuse_other_inputs
+from optimum_neuron_nxd.api.base import refuse_other_inputs
+from optimum_neuron_nxd.api.generator import GeneratingModel
 from optimum_neuron_nxd.api.inputs import Batch
 from optimum_neuron_nxd.engine.request import Request
 from optimum_neuron_nxd.errors import InputError
-from optimum_neuron_nxd.export.exported import Exported
-from optimum_neuron_nxd.files import json_bytes
 
 
 class Scores(NamedTuple):
@@ -24,29 +22,10 @@ class Scores(NamedTuple):
     entropy: torch.Tensor
 
 
-class NeuronModelForCausalLM(NeuronModel):
+class NeuronModelForCausalLM(GeneratingModel):
     """A compiled decoder that generates text."""
 
     _task = "text-generation"
-
-    def __init__(self, exported: Exported) -> None:
-        super().__init__(exported)
-        self.generation_config = self._stored_generation_config()
-
-    def save_pretrained(self, save_directory: PathLike) -> None:
-        if vars(self.generation_config) != vars(self._stored_generation_config()):
-            changed = self.generation_config.to_diff_dict()
-            checkpoint = self._exported.checkpoint
-            companions = checkpoint.companions | {"generation_config.json": json_bytes(changed)}
-            self._exported.checkpoint = dataclasses.replace(checkpoint, generation=changed, companions=companions)
-        super().save_pretrained(save_directory)
-
-    def generate(
-        self, input_ids: Any = None, attention_mask: Any = None, generation_config: Any = None, **kwargs: Any
-    ) -> Any:
-        """Continue each row of `input_ids` [batch, length]. Returns the input as given, followed by the new tokens."""
-        input_ids = kwargs.pop("inputs", None) if input_ids is None else input_ids
-        return self._generate(input_ids, attention_mask, generation_config, kwargs).result
 
     def _generate(self, ids: Any, mask: Any, generation_config: Any, arguments: dict[str, Any]) -> generation.Generated:
         gathered = settings.gather(self.generation_config, generation_config, arguments)
@@ -67,17 +46,7 @@ class NeuronModelForCausalLM(NeuronModel):
         refuse_other_inputs(kwargs)
         batch = Batch.of(input_ids, attention_mask)
         requests = [Request(prompt, 0, logits="all") for prompt in batch.prompts()]
-        columns = [mask.nonzero()[:, 0] for mask in batch.mask]
-        with self._lock:
-            engine = self._exported.engine
-            for request in requests:
-                engine.check(request)
-            logits = torch.zeros(*batch.ids.shape, engine.vocab, dtype=torch.float32)
-            for row, output in engine.run(requests):
-                assert output.logits is not None
-                count = len(output.logits)
-                logits[row, columns[row][:count]] = torch.from_numpy(output.logits)
-                columns[row] = columns[row][count:]
+        logits = self._logits(requests, batch)
         return (logits,) if return_dict is False else CausalLMOutput(logits=logits)
 
     def score(self, input_ids: Any, attention_mask: Any = None, temperature: float = 1.0) -> Scores:
@@ -94,6 +63,3 @@ class NeuronModelForCausalLM(NeuronModel):
             rows = self._exported.reader.score(batch.prompts(), float(temperature))
         scored = Batch(batch.ids, batch.mask & (batch.mask.cumsum(1) > 1)).spread(rows)[:, 1:]
         return Scores(scored[..., 0].contiguous(), scored[..., 1].contiguous())
-
-    def _stored_generation_config(self) -> Any:
-        return settings.generation_config_of(self._exported.checkpoint.generation, self._exported.program.config.raw)

@@ -2,21 +2,34 @@
 
 from typing import Any
 
+import numpy as np
+import torch
+
 from optimum_neuron_nxd.api.base import NeuronModel, refuse_other_inputs
 from optimum_neuron_nxd.api.inputs import Batch
+from optimum_neuron_nxd.engine.encoding import Encoder
 
 
 class NeuronModelForFeatureExtraction(NeuronModel):
-    """A compiled model with no head."""
+    """A compiled encoder, or a decoder with no head."""
 
     _task = "feature-extraction"
 
-    def forward(self, input_ids: Any, *, attention_mask: Any = None, return_dict: bool = True, **kwargs: Any) -> Any:
-        """The `last_hidden_state` of every position, [batch, length, width], with zeros at padding."""
+    # Text-to-video pipelines pass the mask by position.
+    def forward(self, input_ids: Any, attention_mask: Any = None, *, return_dict: bool = True, **kwargs: Any) -> Any:
+        """The `last_hidden_state` of every position, [batch, length, width].
+
+        At padding a decoder gives zeros. An encoder gives transformers' values, since image pipelines use them.
+        """
         from transformers.modeling_outputs import BaseModelOutput
 
         refuse_other_inputs(kwargs)
         batch = Batch.of(input_ids, attention_mask)
         with self._lock:
-            hidden = batch.spread(self._exported.reader.project(batch.prompts())).to(self.dtype)
+            reader = self._exported.reader
+            if isinstance(reader, Encoder):
+                hidden = torch.from_numpy(np.stack(reader.project(batch.ids.tolist(), masks=batch.mask.tolist())))
+            else:
+                hidden = batch.spread(reader.project(batch.prompts()))
+        hidden = hidden.to(self.dtype)
         return (hidden,) if return_dict is False else BaseModelOutput(last_hidden_state=hidden)

@@ -23,13 +23,17 @@ class Hooks:
         return bool(self.before_penalties or self.before_filters or self.after_filters)
 
 
-def hooks_of(settings: Mapping[str, Any], input_length: int, first_row: int, tokenizer: Callable[[], Any]) -> Hooks:
-    """For the rows from `first_row` on, which are called as a batch of their own."""
+def hooks_of(
+    settings: Mapping[str, Any], input_length: int, first_row: int, tokenizer: Callable[[], Any], beams: bool = False
+) -> Hooks:
+    """For the rows from `first_row` on, or the `beams` of that one row, which are called as a batch of their own."""
     import transformers as hf
     from transformers.generation import logits_process
 
     def allowed(choose: Callable[[int, torch.Tensor], list[int]]) -> Any:
-        return hf.PrefixConstrainedLogitsProcessor(lambda row, ids: choose(first_row + row, ids), num_beams=1)
+        return hf.PrefixConstrainedLogitsProcessor(
+            lambda row, ids: choose(first_row + row * (not beams), ids), num_beams=1
+        )
 
     def made(makers: Mapping[str, Callable[[Any], Any]]) -> list[Any]:
         hooks = []

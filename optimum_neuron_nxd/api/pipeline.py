@@ -1,16 +1,18 @@
-"""`pipeline`: text in, text out, with the arguments and results of transformers' text-generation pipeline."""
+"""`pipeline`: text in, text out, with the arguments and results of transformers' pipelines."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from optimum_neuron_nxd.api.causal_lm import NeuronModelForCausalLM
-from optimum_neuron_nxd.api.settings import DEFAULTS, copies_of
+from optimum_neuron_nxd.api.base import NeuronModel
+from optimum_neuron_nxd.api.classes import class_for
+from optimum_neuron_nxd.api.generator import GeneratingModel
+from optimum_neuron_nxd.api.settings import copies_of
 from optimum_neuron_nxd.api.settings import gather as gather_settings
 from optimum_neuron_nxd.checkpoint.source import Source
 from optimum_neuron_nxd.checkpoint.tokenizer import encode_chat, load_tokenizer
-from optimum_neuron_nxd.config import whole_number
+from optimum_neuron_nxd.config import GENERATING, parse_task, whole_number
 from optimum_neuron_nxd.errors import InputError
-from optimum_neuron_nxd.export.options import check_agreement, check_task
+from optimum_neuron_nxd.export.options import check_agreement
 
 _DEFAULT_NEW_TOKENS = 256
 _CALL_OPTIONS = (
@@ -19,6 +21,7 @@ _CALL_OPTIONS = (
     "add_special_tokens",
     "continue_final_message",
     "generation_config",
+    "truncation",
 )
 
 
@@ -29,27 +32,32 @@ def pipeline(
 
     Settings of `generate` become the defaults of every call.
     """
-    check_task(task)
+    given, task = task, "text-generation" if task in (None, "auto") else parse_task(task)
+    # transformers' summarization and translation pipelines add prefixes and name their results otherwise.
+    if task not in GENERATING or given in ("summarization", "translation"):
+        raise InputError(f"pipeline does not support the task {given!r}. Choose {' or '.join(GENERATING)}.")
+    model_cls = class_for(task)
     if model is None:
         raise InputError("pipeline needs a model: an export, or a checkpoint with export=True.")
-    defaults = {name: options.pop(name) for name in (*DEFAULTS, *_CALL_OPTIONS) if name in options}
-    if not isinstance(model, NeuronModelForCausalLM):
-        model = NeuronModelForCausalLM.from_pretrained(model, **options)
+    defaults = {name: options.pop(name) for name in (*model_cls._settings, *_CALL_OPTIONS) if name in options}
+    if not isinstance(model, NeuronModel):
+        model = model_cls.from_pretrained(model, **options)
     elif options.pop("export", False):
         raise InputError("The model is exported already. Leave out export=True.")
     else:
+        model._check_task(task)
         check_agreement(model.neuron_config, options)
     if tokenizer is None:
         tokenizer = model._tokenizer
     elif not hasattr(tokenizer, "decode"):
         tokenizer = load_tokenizer(Source(tokenizer))
-    return TextGenerationPipeline(model, tokenizer, defaults)
+    return (TextGenerationPipeline if task == "text-generation" else Text2TextPipeline)(model, tokenizer, defaults)
 
 
 class TextGenerationPipeline:
     task = "text-generation"
 
-    def __init__(self, model: NeuronModelForCausalLM, tokenizer: Any, defaults: Mapping[str, Any]) -> None:
+    def __init__(self, model: GeneratingModel, tokenizer: Any, defaults: Mapping[str, Any]) -> None:
         self.model, self.tokenizer, self._defaults = model, tokenizer, defaults
 
     def __call__(self, text_inputs: Any, **options: Any) -> list[Any]:
@@ -79,23 +87,9 @@ class TextGenerationPipeline:
             else encode_chat(self.tokenizer, item, add_generation_prompt=not goes_on, continue_final_message=goes_on)
             for item, goes_on in zip(items, continuing, strict=True)
         ]
-        settings = gather_settings(self.model.generation_config, generation_config, arguments)
-        if settings["return_dict_in_generate"]:
-            raise InputError("The pipeline does not support return_dict_in_generate. Call model.generate for that.")
-        if settings["max_new_tokens"] is None and settings["max_length"] is None:
-            room = self.model.neuron_config.sequence_length - max(map(len, prompts))
-            arguments["max_new_tokens"] = max(1, min(_DEFAULT_NEW_TOKENS, room))
-        arguments.setdefault("tokenizer", self.tokenizer)
-
-        size = len(prompts) if batch_size is None else whole_number("batch_size", batch_size)
-        tails = [
-            tail
-            for first in range(0, len(prompts), size)
-            for tail in self._continue(prompts[first : first + size], generation_config, arguments)
-        ]
-        copies, results = copies_of(settings), []
-        for at, (item, prompt) in enumerate(zip(items, prompts, strict=True)):
-            mine = tails[at * copies : (at + 1) * copies]
+        room = self.model.neuron_config.sequence_length - max(map(len, prompts))
+        tails, results = self._tails(prompts, room, batch_size, generation_config, arguments), []
+        for at, (item, prompt, mine) in enumerate(zip(items, prompts, tails, strict=True)):
             if return_tensors:
                 results.append([{"generated_token_ids": prompt + tail} for tail in mine])
                 continue
@@ -107,11 +101,64 @@ class TextGenerationPipeline:
             )
         return results
 
+    def _tails(
+        self, prompts: list[list[int]], room: int, batch_size: int | None, config: Any, arguments: dict[str, Any]
+    ) -> list[list[list[int]]]:
+        """For each prompt, the new tokens of each returned sequence."""
+        settings = gather_settings(self.model.generation_config, config, arguments, self.model._settings)
+        if settings["return_dict_in_generate"]:
+            raise InputError("The pipeline does not support return_dict_in_generate. Call model.generate for that.")
+        if settings["max_new_tokens"] is None and settings["max_length"] is None:
+            arguments["max_new_tokens"] = max(1, min(_DEFAULT_NEW_TOKENS, room))
+        arguments.setdefault("tokenizer", self.tokenizer)
+
+        size = len(prompts) if batch_size is None else whole_number("batch_size", batch_size)
+        tails = [
+            tail
+            for first in range(0, len(prompts), size)
+            for tail in self._continue(prompts[first : first + size], config, arguments)
+        ]
+        copies = copies_of(settings)
+        return [tails[first : first + copies] for first in range(0, len(tails), copies)]
+
     def _continue(self, prompts: list[list[int]], generation_config: Any, arguments: dict[str, Any]) -> list[list[int]]:
         width = max(map(len, prompts))
         ids = [[0] * (width - len(prompt)) + prompt for prompt in prompts]
         mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
         return self.model._generate(ids, mask, generation_config, arguments).new_tokens
+
+
+class Text2TextPipeline(TextGenerationPipeline):
+    task = "text2text-generation"
+
+    def __call__(self, text_inputs: Any, **options: Any) -> list[Any]:
+        """A list with a result for each string, or if several sequences are returned for several strings, a list."""
+        items = [text_inputs] if isinstance(text_inputs, str) else text_inputs
+        if not isinstance(items, list | tuple) or not all(isinstance(item, str) for item in items):
+            raise InputError("The pipeline takes a string or a list of strings.")
+        results = self._reply(items, **{**self._defaults, **options}) if items else []
+        flat = isinstance(text_inputs, str) or all(len(mine) == 1 for mine in results)
+        return [result for mine in results for result in mine] if flat else results
+
+    def _reply(
+        self,
+        items: Iterable[str],
+        truncation: bool = False,
+        add_special_tokens: bool = True,
+        batch_size: int | None = None,
+        generation_config: Any = None,
+        **arguments: Any,
+    ) -> list[list[dict[str, str]]]:
+        length = self.model.neuron_config.sequence_length
+        prefix = self.model._exported.program.config.raw.get("prefix") or ""
+        options = {"add_special_tokens": add_special_tokens} | (
+            {"truncation": True, "max_length": length} if truncation else {}
+        )
+        prompts = [self.tokenizer.encode(prefix + item, **options) for item in items]
+        return [
+            [{"generated_text": self.tokenizer.decode(tail, skip_special_tokens=True)} for tail in mine]
+            for mine in self._tails(prompts, length - 1, batch_size, generation_config, arguments)
+        ]
 
 
 def _continues(item: Any, asked: bool | None) -> bool:

@@ -35,6 +35,11 @@ DEFAULTS: dict[str, Any] = {
     **dict.fromkeys(["typical_p", "epsilon_cutoff", "eta_cutoff"]),
 }
 
+SEQ2SEQ_DEFAULTS = DEFAULTS | {
+    **{"num_beams": 1, "length_penalty": 1.0, "early_stopping": False},
+    **dict.fromkeys(["decoder_start_token_id", "decoder_input_ids"]),
+}
+
 # What we do not, with the value at which each is switched off. The others are off at None, False or 0.
 _OFF_AT: dict[str, Any] = {
     **dict.fromkeys(["num_beams", "num_beam_groups", "guidance_scale"], 1),
@@ -61,6 +66,8 @@ def generation_config_of(generation: Mapping[str, Any] | None, model_config: Map
 
     config = GenerationConfig()
     tokens = {name: model_config.get(name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
+    if model_config.get("is_encoder_decoder"):
+        tokens["decoder_start_token_id"] = model_config.get("decoder_start_token_id")
     for name, value in (
         tokens | {key: value for key, value in (generation or {}).items() if value is not None}
     ).items():
@@ -68,26 +75,28 @@ def generation_config_of(generation: Mapping[str, Any] | None, model_config: Map
     return config
 
 
-def gather(model_config: Any, given_config: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:
+def gather(
+    model_config: Any, given_config: Any, arguments: Mapping[str, Any], honoured: Mapping[str, Any] = DEFAULTS
+) -> dict[str, Any]:
     """Arguments win over the given `GenerationConfig`, and that over the model's."""
     from transformers import GenerationConfig
 
     blank = vars(GenerationConfig())
-    settings = dict(DEFAULTS)
+    settings = dict(honoured)
     for config in (model_config, given_config):
         if config is not None:
             # A file may hold anything, and transformers ignores what it does not know.
-            known = (name for name in vars(config) if name in blank or name in DEFAULTS)
+            known = (name for name in vars(config) if name in blank or name in honoured)
             settings |= {name: value for name in known if (value := getattr(config, name)) != blank.get(name)}
     for name in arguments:
-        if name not in blank and name not in DEFAULTS and arguments[name] is not None:
+        if name not in blank and name not in honoured and arguments[name] is not None:
             raise InputError(f"generate does not support the argument {name}.")
     settings |= arguments
     idle = [name for name, off in _SAMPLING_OFF.items() if arguments.get(name) not in (None, 0, off)]
     if idle and not settings["do_sample"]:
         logger.warning(f"{', '.join(idle)} has no effect without do_sample=True.")
     for name, value in settings.items():
-        if name in DEFAULTS or name in _NO_EFFECT or name.startswith("_"):
+        if name in honoured or name in _NO_EFFECT or name.startswith("_"):
             continue
         if not (value is None or value == _OFF_AT.get(name, 0) or value == []):
             raise InputError(f"generate does not support {name}={value!r}. Pass {name}=None to switch it off.")
@@ -107,7 +116,7 @@ def sampling_of(settings: Mapping[str, Any], seed: int | None) -> Sampling:
 
 def copies_of(settings: Mapping[str, Any]) -> int:
     copies = whole_number("num_return_sequences", settings["num_return_sequences"] or 1)
-    if copies > 1 and not settings["do_sample"]:
+    if copies > 1 and not settings["do_sample"] and settings.get("num_beams") in (None, 1):
         raise InputError(f"num_return_sequences={copies} needs do_sample=True, or they would all be the same.")
     return copies
 

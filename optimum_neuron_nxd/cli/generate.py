@@ -20,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flag(parser, "system", help="a system message")
     flag(parser, "raw", action="store_true", help="continue the prompt as it is, with no chat template")
     flag(parser, "max_new_tokens", type=int, help=f"default: {_DEFAULT_NEW_TOKENS}, or as many as fit")
+    flag(parser, "num_beams", type=int, help="search with this many beams, in an encoder-decoder; nothing is streamed")
     add_backend_flag(parser)
     sampling = parser.add_argument_group(
         "sampling",
@@ -36,22 +37,35 @@ def run(args: argparse.Namespace) -> None:
     import torch
     from transformers import TextStreamer
 
-    from optimum_neuron_nxd.api.causal_lm import NeuronModelForCausalLM
+    from optimum_neuron_nxd.api.classes import class_for
     from optimum_neuron_nxd.checkpoint.source import Source
     from optimum_neuron_nxd.checkpoint.tokenizer import load_tokenizer
+    from optimum_neuron_nxd.export.exported import read_program
+    from optimum_neuron_nxd.export.migration import read_record
 
-    model = NeuronModelForCausalLM.from_pretrained(args.model, backend=args.backend, **source_options(args))
-    tokenizer = load_tokenizer(Source(args.model, **source_options(args)))
+    source = Source(args.model, **source_options(args))
+    task = "text-generation" if read_record(source) is not None else read_program(source).neuron_config.task
+    if not hasattr(class_for(task), "generate"):
+        raise InputError(f"{args.model} is an export for {task}, which generates no text.")
+    model = class_for(task).from_pretrained(args.model, backend=args.backend, **source_options(args))
+    tokenizer = load_tokenizer(source)
     prompt = _encode(tokenizer, args)
     settings = {
         name: value for name in (*_SAMPLING, "repetition_penalty") if (value := getattr(args, name)) is not None
     }
     if settings.keys() & _SAMPLING.keys():
         settings["do_sample"] = True
-    room = max(1, model.neuron_config.sequence_length - len(prompt))
+    room = max(1, model._exported.engine.room(len(prompt)))
     settings["max_new_tokens"] = min(_DEFAULT_NEW_TOKENS, room) if args.max_new_tokens is None else args.max_new_tokens
     if args.seed is not None:
         torch.manual_seed(args.seed % 2**64)
+
+    if args.num_beams is not None:
+        settings["num_beams"] = args.num_beams
+    if settings.get("num_beams", model.generation_config.num_beams) not in (None, 1):
+        best = model.generate([prompt], [[1] * len(prompt)], **settings)[0]  # which no beam is, until all have ended
+        print(tokenizer.decode(best, skip_special_tokens=True))
+        return
 
     times: list[float] = []  # of the prompt, and then of each new token
 

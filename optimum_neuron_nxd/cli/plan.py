@@ -64,7 +64,7 @@ def run(args: argparse.Namespace) -> None:
     config = program.neuron_config
     prompt = config.sequence_length // 2 if args.prompt_length is None else args.prompt_length
     prompt = whole_number("prompt_length", prompt, 1)
-    if prompt >= config.sequence_length:
+    if prompt + (config.task == "text-generation") > config.sequence_length:
         raise InputError(
             f"prompt_length is {prompt}, which leaves no room for output in a sequence_length of "
             f"{config.sequence_length}. Raise --sequence_length."

@@ -20,31 +20,38 @@ from optimum_neuron_nxd.plan.program import Program
 class Engine:
     """Not thread-safe, except for `check`. `Worker` runs one on a thread of its own."""
 
+    continues = True  # whether the output goes on from the prompt, and shares the sequence length with it
+    _stepper_cls = Stepper
+
     def __init__(self, program: Program, runner: Runner, graphs: Sequence[Graph] | None = None) -> None:
         """`graphs` limits it to some of the program's."""
         config = program.neuron_config
-        self.vocab, self.length, self.batch_size = program.config.vocab_size, config.sequence_length, config.batch_size
+        self.vocab, self.length, self.batch_size = program.config.vocab_size, config.sequence_length, config.slots
         self.waiting: deque[Job] = deque()
         self.running: list[Job] = []
         self.speculator: Speculator | None = None
-        self._stepper = Stepper(program, runner, graphs or program.graphs)
+        self._stepper = self._stepper_cls(program, runner, graphs or program.graphs)
         self._switch = switch_length(program.config.rope, self.length) or self.length
-        self._slots = Slots(config.batch_size, rewinds=not program.recurrent)
+        self._slots = Slots(config.slots, rewinds=not program.recurrent)
 
     @property
     def busy(self) -> bool:
         return bool(self.waiting or self.running)
 
+    def room(self, prompt_length: int) -> int:
+        """How many tokens can be generated for a prompt."""
+        return self.length - (prompt_length if self.continues else 1)
+
     def check(self, request: Request) -> None:
         """Raise `InputError` if `request` cannot run."""
         if not request.prompt:
             raise InputError("The prompt is empty. Give at least one token.")
-        if len(request.prompt) + bool(request.max_new_tokens) > self.length:
+        if len(request.prompt) + bool(request.max_new_tokens and self.continues) > self.length:
             raise InputError(
-                f"The prompt has {len(request.prompt)} tokens, but the model was exported for {self.length}, output "
-                "included. Shorten it, or export with a larger sequence_length."
+                f"The prompt has {len(request.prompt)} tokens, but the model was exported for {self.length}"
+                f"{', output included' * self.continues}. Shorten it, or export with a larger sequence_length."
             )
-        for ids in (request.prompt, request.stop_ids, request.sampling.logit_bias):
+        for ids in (request.prompt, request.decoder_prompt, request.stop_ids, request.sampling.logit_bias):
             if ids and not 0 <= min(ids) <= max(ids) < self.vocab:
                 wrong = min(ids) if min(ids) < 0 else max(ids)
                 raise InputError(
@@ -54,7 +61,9 @@ class Engine:
 
     def submit(self, request: Request) -> Job:
         self.check(request)
-        job = Job(request, limit=min(len(request.prompt) + request.max_new_tokens, self.length))
+        job = Job(
+            request, limit=min(len(request.decoder_prompt or request.prompt) + request.max_new_tokens, self.length)
+        )
         self.waiting.append(job)
         return job
 
@@ -85,14 +94,7 @@ class Engine:
 
     def step(self) -> list[Output]:
         """Run one prefill chunk, and one token of every job that is decoding, so that no prompt stalls the rest."""
-        while self.waiting and self._slots.free:
-            job = self.waiting.popleft()
-            # The last token is always fed, for its logits.
-            reusable = [] if job.request.reads_prompt else job.tokens[:-1]
-            job.slot, job.reused = self._slots.take(reusable, len(job.tokens) > self._switch)
-            job.cached = job.reused
-            self.running.append(job)
-
+        self._admit()
         outputs = []
         try:
             decodes = self._stepper.decodes
@@ -124,6 +126,15 @@ class Engine:
         finally:
             for job in jobs:
                 self.finish(job)
+
+    def _admit(self) -> None:
+        while self.waiting and self._slots.free:
+            job = self.waiting.popleft()
+            # The last token is always fed, for its logits.
+            reusable = [] if job.request.reads_prompt else job.tokens[:-1]
+            job.slot, job.reused = self._slots.take(reusable, len(job.tokens) > self._switch)
+            job.cached = job.reused
+            self.running.append(job)
 
     def _speculate(self, speculator: Speculator, ready: Sequence[Job]) -> list[Output]:
         """Verify drafts for the jobs that can take one, if that pays."""

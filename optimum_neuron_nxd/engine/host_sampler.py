@@ -10,7 +10,7 @@ from optimum_neuron_nxd.engine.request import Job, Sampling, Scored
 def sample(logits: np.ndarray, job: Job) -> Scored:
     request, scores = job.request, penalised(logits, job)
     if request.processor is not None:
-        scores = request.processor(job.tokens[len(request.prompt) :], scores)
+        scores = request.processor(job.tokens[job.given :], scores)
     token = choose(filtered(scores, request.sampling), request.sampling, job.draw)
     return scored(logits, token, request.top_logprobs)
 

@@ -64,6 +64,8 @@ class Request:
     processor: Callable[[Sequence[int], np.ndarray], np.ndarray] | None = None
     # Tokens are only proposed: the job waits until the caller gives `Engine.append` that one, or another.
     manual: bool = False
+    # In an encoder-decoder the prompt is the encoder's, and the decoder continues this. By default, its start token.
+    decoder_prompt: Sequence[int] = ()
 
     @property
     def reads_prompt(self) -> bool:
@@ -75,9 +77,11 @@ class Job:
 
     def __init__(self, request: Request, limit: int) -> None:
         self.request = request
-        self.tokens = list(request.prompt)
+        self.tokens = list(request.decoder_prompt or request.prompt)
+        self.given = len(self.tokens)  # how many of them were not generated
         self.limit = limit  # the length at which it ends
         self.slot = -1
+        self.source_slot = -1  # the one that holds the encoded prompt, in an encoder-decoder
         self.cached = 0  # how many of `tokens` the slot holds
         self.seed = secrets.randbits(64) if request.sampling.seed is None else request.sampling.seed
         self.reused = 0  # how many of them it held already
@@ -85,7 +89,7 @@ class Job:
 
     @property
     def generated(self) -> int:
-        return len(self.tokens) - len(self.request.prompt)
+        return len(self.tokens) - self.given
 
     @property
     def pending(self) -> int:

@@ -53,12 +53,12 @@ class Stepper:
         overhead = self.runner.step_overhead
         count = max(1, bisect.bisect_right(self._chunks, _EFFICIENT * overhead)) if others_wait else len(self._chunks)
         chunk = first_bucket(job.pending, self._chunks[:count], overhead)
-        return self._reaching(1, chunk, job.cached + min(chunk, job.pending))
+        return self._reaching(1, chunk, self._reach(job, min(chunk, job.pending)))
 
     def decode_graph(self, jobs: Sequence[Job]) -> Graph:
         """The graph for `jobs`, or for as many of the first ones as it has rows."""
         batch = first_bucket(len(jobs), self._batches, self.runner.step_overhead)
-        return self._reaching(batch, 1, max(job.cached for job in jobs[:batch]) + 1)
+        return self._reaching(batch, 1, max(self._reach(job, 1) for job in jobs[:batch]))
 
     def decodes(self, job: Job) -> bool:
         """Whether `job` goes on in decode steps: two tokens may cost less that way than in one padded chunk."""
@@ -74,7 +74,7 @@ class Stepper:
         return self._reaching(
             batch,
             self._verified,
-            max(job.cached + 1 + len(draft) for job, draft in zip(jobs[:batch], drafts, strict=False)),
+            max(self._reach(job, 1 + len(draft)) for job, draft in zip(jobs[:batch], drafts, strict=False)),
         )
 
     def verify_cost(self, rows: int) -> float:
@@ -87,6 +87,13 @@ class Stepper:
 
         return _WITH_HEAD * cost(self._verify_batches, self._verified) / cost(self._batches, 1)
 
+    def _reach(self, job: Job, fed: int) -> int:
+        """How many positions a step must read."""
+        return job.cached + fed
+
+    def _row(self, job: Job, fed: int, total: int) -> tuple[int, ...]:
+        return job.slot, job.cached, fed, total
+
     def _reaching(self, batch: int, tokens: int, length: int) -> Graph:
         graphs = self._steps[batch, tokens]
         return graphs[bisect.bisect_left(graphs, length, key=lambda graph: graph.attended)]
@@ -98,7 +105,7 @@ class Stepper:
             draft = drafts[row] if drafts else []
             fed = job.tokens[job.cached : job.cached + graph.tokens] + draft
             inputs["input_ids"][row, : len(fed)] = fed
-            inputs["rows"][row] = job.slot, job.cached, len(fed), len(job.tokens) + len(draft)
+            inputs["rows"][row] = self._row(job, len(fed), len(job.tokens) + len(draft))
             if not drafts and self.samples_on_device(job):
                 _fill_settings(inputs["settings"][row], job, job.draw)
         return self.runner.run(graph, inputs)
@@ -131,7 +138,7 @@ def _fill_settings(row: np.ndarray, job: Job, draw: float) -> None:
         sampling.repetition_penalty,
         sampling.presence_penalty,
         sampling.frequency_penalty,
-        len(job.request.prompt),
+        job.given,
     )
     for at, (token, bias) in enumerate(job.biases.items()):
         row[sampler.BIAS_IDS + at], row[sampler.BIAS_VALUES + at] = token, max(bias, ops.MASKED)

@@ -133,6 +133,8 @@ def _smaller_shapes(program: Program) -> Iterator[dict[str, int]]:
     """Ever smaller shapes. What limits a user least goes first: the chunk, then the batch, and last the length."""
     config = program.neuron_config
     floors = {"prefill_chunk_size": _SMALLEST_CHUNK, "batch_size": 1, "sequence_length": _SHORTEST_LENGTH}
+    if any(graph.kind == "encode" for graph in program.graphs):  # an encoder reads its input whole
+        del floors["prefill_chunk_size"]
     shapes: dict[str, int] = {}
     for name, floor in floors.items():
         size = getattr(config, name)

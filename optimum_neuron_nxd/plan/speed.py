@@ -98,11 +98,17 @@ def estimate(program: Program, model: Decoder, family: str, prompt_length: int) 
     prefill = sum(map(seconds, _prefill_steps(program, prompt_length)))
     if not program.neuron_config.generates:
         return Speed(None, prompt_length / prefill, 1e3 * prefill)
-    decode = seconds(_smallest(program, batch, 1, prompt_length + 1))
+    reach = min(prompt_length + 1, program.neuron_config.sequence_length)  # an encoder's input may fill its length
+    decode = seconds(_smallest(program, program.neuron_config.slots, 1, reach))
     return Speed(1e3 * decode, batch / decode, 1e3 * prefill)
 
 
 def _prefill_steps(program: Program, prompt_length: int) -> Iterator[Graph]:
+    if encodes := [graph for graph in program.graphs if graph.kind == "encode" and graph.tokens >= prompt_length]:
+        yield encodes[0]
+        if program.neuron_config.generates:
+            yield next(graph for graph in program.graphs if graph.kind == "step" and graph.attended >= prompt_length)
+        return
     chunks = program.neuron_config.prefill_buckets
     assert chunks
     for start in range(0, prompt_length, chunks[-1]):
@@ -111,5 +117,5 @@ def _prefill_steps(program: Program, prompt_length: int) -> Iterator[Graph]:
 
 
 def _smallest(program: Program, batch: int, tokens: int, length: int) -> Graph:
-    steps = (graph for graph in program.graphs if (graph.batch, graph.tokens) == (batch, tokens))
+    steps = (graph for graph in program.graphs if (graph.kind, graph.batch, graph.tokens) == ("step", batch, tokens))
     return min((step for step in steps if step.attended >= length), key=lambda step: step.attended)

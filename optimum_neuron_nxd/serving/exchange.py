@@ -82,14 +82,16 @@ def read_stops(fields: Fields) -> list[str]:
 def new_tokens(served: Served, prompt: Sequence[int], asked: int | None, param: str, usual: int | None) -> int:
     """How many tokens may follow `prompt`. A number that was asked for must fit, while a default is cut to fit."""
     length, code = served.engine.length, "context_length_exceeded"
-    longest = min(served.longest_prompt, length - (asked != 0))
+    longest = min(served.longest_prompt, length - (asked != 0 and served.engine.continues))
     if len(prompt) > longest:
         raise Refusal(f"The prompt has {len(prompt)} tokens, and the limit is {longest}.", code=code)
-    room = length - len(prompt)
+    room = served.engine.room(len(prompt))
     if asked is None:
         return min(room, served.defaults.get("max_new_tokens") or usual or room)
     if asked > room:
         message = f"The prompt has {len(prompt)} tokens and {param} is {asked}, but the model holds {length} in all."
+        if not served.engine.continues:
+            message = f"{param} is {asked}, but the model writes at most {room} tokens."
         raise Refusal(message, param, code=code)
     return asked
 

@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from optimum_neuron_nxd.api.causal_lm import NeuronModelForCausalLM
+from optimum_neuron_nxd.api.generator import GeneratingModel
 from optimum_neuron_nxd.api.settings import token_ids
 from optimum_neuron_nxd.config import whole_number
 from optimum_neuron_nxd.engine.engine import Engine
 from optimum_neuron_nxd.engine.request import Sampling
+from optimum_neuron_nxd.engine.seq2seq import Seq2SeqEngine
 from optimum_neuron_nxd.errors import CheckpointError, InputError
 from optimum_neuron_nxd.report import logger
 from optimum_neuron_nxd.serving import limits
@@ -39,11 +40,16 @@ class Served:
     tool_call_parser: str | None
 
     @classmethod
-    def of(cls, model: NeuronModelForCausalLM, tokenizer: Any, settings: Settings) -> "Served":
+    def of(cls, model: GeneratingModel, tokenizer: Any, settings: Settings) -> "Served":
         if not hasattr(tokenizer, "backend_tokenizer"):
             raise CheckpointError(f"Serving needs a tokenizer.json, and {settings.model} has none.")
         tokenizer.encode("")  # this drops any stored padding and truncation, which is not safe once threads share it
         engine = model._exported.engine
+        if isinstance(engine, Seq2SeqEngine):
+            starts = token_ids("decoder_start_token_id", model.generation_config.decoder_start_token_id)
+            engine.start_token = starts[0] if starts else engine.start_token
+            if engine.speculator:
+                raise InputError("An encoder-decoder does not support speculation. Leave the drafting settings out.")
         ends = [*token_ids("eos_token_id", model.generation_config.eos_token_id), tokenizer.eos_token_id]
         stop_ids = frozenset(token for token in ends if token is not None and 0 <= token < engine.vocab)
         name = settings.served_model_name or settings.model

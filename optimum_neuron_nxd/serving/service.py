@@ -56,7 +56,7 @@ class _Choice:
     def __init__(self, generation: Generation, index: int, task: Task, served: Served) -> None:
         self.generation, self._index = generation, index
         self._least, self._count = task.requests[index].min_new_tokens, 0
-        self._text = Detokenizer(served.vocabulary, task.hidden, task.starts_text)
+        self._text = Detokenizer(served.vocabulary, task.hidden, task.starts_text or not served.engine.continues)
         self._stops = StopStrings(task.stops, task.keep_stop)
         self._prompt: list[Scored] | None = []
 

@@ -1,0 +1,109 @@
+"""The engine of an encoder-decoder: a request's prompt goes to the encoder, and its job holds the decoder's tokens."""
+
+import copy
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from optimum_neuron_nxd.backends.protocol import Runner
+from optimum_neuron_nxd.engine.encoding import Encoder
+from optimum_neuron_nxd.engine.engine import Engine
+from optimum_neuron_nxd.engine.request import Job, Request
+from optimum_neuron_nxd.engine.stepper import Stepper
+from optimum_neuron_nxd.errors import InputError
+from optimum_neuron_nxd.plan.buckets import Graph
+from optimum_neuron_nxd.plan.program import Program
+
+
+class _Stepper(Stepper):
+    def __init__(self, program: Program, runner: Runner, graphs: Sequence[Graph]) -> None:
+        super().__init__(program, runner, graphs)
+        self._encoder = Encoder(program, runner, graphs)
+        self._copies = [graph for graph in graphs if graph.kind == "copy"]
+
+    def step(self, graph: Graph, jobs: Sequence[Job], drafts: Sequence[list[int]] = ()) -> Sequence[np.ndarray]:
+        for job in jobs:
+            if not job.cached:
+                self._encoder.remember(job.request.prompt, job.slot)
+                job.source_slot = job.slot
+        return super().step(graph, jobs, drafts)
+
+    def copy(self, pairs: Sequence[tuple[int, int]], length: int) -> None:
+        """Give the second slot of each pair the first `length` positions of the first."""
+        graph = next(graph for graph in self._copies if graph.attended >= length)
+        for first in range(0, len(pairs), graph.batch):
+            inputs, now = self.program.inputs(graph), pairs[first : first + graph.batch]
+            inputs["copies"][:] = now[0]  # a copy made twice does no harm
+            inputs["copies"][: len(now)] = now
+            self.runner.run(graph, inputs)
+
+    def _row(self, job: Job, fed: int, total: int) -> tuple[int, ...]:
+        return *super()._row(job, fed, total), job.source_slot, len(job.request.prompt)
+
+    def _reach(self, job: Job, fed: int) -> int:
+        return max(super()._reach(job, fed), len(job.request.prompt))
+
+
+class Seq2SeqEngine(Engine):
+    continues = False
+    _stepper_cls = _Stepper
+    _stepper: _Stepper
+
+    def __init__(self, program: Program, runner: Runner, graphs: Sequence[Graph] | None = None) -> None:
+        super().__init__(program, runner, graphs)
+        self.beams = program.neuron_config.num_beams
+        start = program.config.raw.get("decoder_start_token_id")
+        self.start_token: int = 0 if start is None else start  # for requests that have no decoder prompt
+
+    def check(self, request: Request) -> None:
+        if request.score_prompt:
+            raise InputError("An encoder-decoder gives its prompt no log-probabilities. Ask for the output's only.")
+        if len(request.decoder_prompt) + bool(request.max_new_tokens) > self.length:
+            raise InputError(
+                f"decoder_input_ids has {len(request.decoder_prompt)} tokens, but the model was exported for "
+                f"{self.length}, output included. Shorten it, or export with a larger sequence_length."
+            )
+        super().check(request)
+
+    def submit(self, request: Request) -> Job:
+        return super().submit(dataclasses.replace(request, decoder_prompt=request.decoder_prompt or [self.start_token]))
+
+    def branch(self, jobs: Sequence[Job], children: Sequence[tuple[int, int]]) -> list[Job]:
+        """Replace the beams of one input by `children`, each an index into `jobs` and the token that follows.
+
+        A beam's first child takes over its slot, so only the others are copied. All read one slot's encoding, so none
+        is given back before there are no children. The caller sees to it that enough slots are free.
+        """
+        parents = [jobs[at] for at, _ in children]
+        spare = [job for job in self.running if job.request is jobs[0].request and job not in parents]
+        beams, pairs = list[Job](), []
+        for parent in parents:
+            beam = parent
+            if parent in beams:
+                beam = spare.pop() if spare else self._sibling(parent)
+                beam.tokens, beam.cached = list(parent.tokens), parent.cached
+                pairs.append((parent.slot, beam.slot))
+            beams.append(beam)
+        if pairs:
+            self._stepper.copy(pairs, jobs[0].cached)
+        for beam, (_, token) in zip(beams, children, strict=True):
+            self.append(beam, token)
+        for job in () if beams else spare:
+            self.finish(job)
+        return beams
+
+    def _sibling(self, job: Job) -> Job:
+        sibling = copy.copy(job)
+        sibling.slot, _ = self._slots.take([], long=False)
+        self.running.append(sibling)
+        return sibling
+
+    def _admit(self) -> None:
+        """What a slot holds depends on another input, so none of it is reused."""
+        # The encoder's pass cannot be cut into chunks. While others wait for their next token, a step makes only one.
+        most = 1 if self.running else len(self.waiting)
+        for _ in range(min(most, len(self.waiting), self._slots.free)):
+            job = self.waiting.popleft()
+            job.slot, _ = self._slots.take([], long=False)
+            self.running.append(job)

@@ -1,0 +1,150 @@
+"""T5's blocks, its encoder alone, and the encoder with a decoder. Modules are named as checkpoints name them."""
+
+import torch
+from torch import Tensor, nn
+
+from optimum_neuron_nxd.checkpoint.model_config import ModelConfig
+from optimum_neuron_nxd.config import NxDNeuronConfig
+from optimum_neuron_nxd.layers import ops
+from optimum_neuron_nxd.layers.biased import CausalAttention, CrossAttention, EncoderAttention, clamped
+from optimum_neuron_nxd.layers.cache import Step
+from optimum_neuron_nxd.layers.decoder import Decoder
+from optimum_neuron_nxd.layers.linear import ColumnParallelLinear, ParallelEmbedding, RowParallelLinear
+from optimum_neuron_nxd.layers.mlp import ACTIVATIONS
+from optimum_neuron_nxd.layers.norm import RMSNorm
+from optimum_neuron_nxd.layers.relative import RelativeBias
+from optimum_neuron_nxd.layers.sharding import Split
+
+
+class FeedForward(nn.Module):
+    def __init__(self, config: ModelConfig, neuron_config: NxDNeuronConfig) -> None:
+        super().__init__()
+        self.activation = ACTIVATIONS[config.hidden_act]
+        inner = Split.even(config.intermediate_size, neuron_config.tp_degree)
+        names = ("wi_0", "wi_1") if config.is_gated_act else ("wi",)
+        self.wi = ColumnParallelLinear(config.hidden_size, dict.fromkeys(names, inner), False, neuron_config)
+        self.wo = RowParallelLinear(inner, config.hidden_size, False, neuron_config)
+        if self.wo.dtype == torch.float16:  # what passes here is far beyond fp16, so a clamp would change the result
+            self.wo.dtype = torch.float32
+
+    def forward(self, x: Tensor) -> Tensor:
+        first, *gated = map(clamped, self.wi(x))
+        return self.wo(self.activation(first) * gated[0] if gated else self.activation(first))
+
+
+class _Residual(nn.Module):
+    def __init__(self, name: str, inner: nn.Module, config: ModelConfig, neuron_config: NxDNeuronConfig) -> None:
+        super().__init__()
+        self.layer_norm = RMSNorm(config.hidden_size, config.rms_norm_eps, neuron_config.torch_dtype)
+        self.name = name
+        self.add_module(name, inner)
+
+    def forward(self, hidden: Tensor, *context: Tensor | Step) -> Tensor:
+        """hidden: [batch, tokens, width], in float32."""
+        return hidden + getattr(self, self.name)(self.layer_norm(hidden), *context)
+
+
+class _Block(nn.Module):
+    def __init__(self, config: ModelConfig, neuron_config: NxDNeuronConfig, **attentions: nn.Module) -> None:
+        super().__init__()
+        parts = attentions | {"DenseReluDense": FeedForward(config, neuron_config)}
+        self.layer = nn.ModuleList(_Residual(name, part, config, neuron_config) for name, part in parts.items())
+
+    def forward(self, hidden: Tensor, bias: Tensor | None, step: Step | None = None) -> Tensor:
+        """An encoder's attention takes `bias`, and a decoder's takes `step`."""
+        *attentions, feed_forward = self.layer
+        for attention in attentions:
+            hidden = attention(hidden, step or bias)
+        return feed_forward(hidden)
+
+
+class Encoder(nn.Module):
+    def __init__(self, config: ModelConfig, neuron_config: NxDNeuronConfig) -> None:
+        super().__init__()
+        biased = [config.bias_in_every_layer or not at for at in range(config.num_encoder_layers)]
+        self.block = nn.ModuleList(
+            _Block(config, neuron_config, SelfAttention=EncoderAttention(config, neuron_config, own)) for own in biased
+        )
+        self.final_layer_norm = RMSNorm(config.hidden_size, config.rms_norm_eps, neuron_config.torch_dtype)
+
+    def forward(self, hidden: Tensor, mask: Tensor) -> Tensor:
+        """hidden: [batch, tokens, width], mask: [batch, tokens], which is added to the score of each token as a key."""
+        hidden, bias = hidden.float(), None
+        for block in self.block:
+            if isinstance(table := block.get_submodule("layer.0.SelfAttention").relative_attention_bias, RelativeBias):
+                bias = table.across(hidden.shape[1]) + mask[:, None, None]
+            hidden = block(hidden, bias)
+        return self.final_layer_norm(hidden)
+
+
+class EncoderOnly(nn.Module):
+    """One rank of an encoder. It keeps no state."""
+
+    tied = False
+
+    def __init__(self, config: ModelConfig, neuron_config: NxDNeuronConfig) -> None:
+        super().__init__()
+        self.ranks = neuron_config.tp_degree
+        self.embed_tokens = ParallelEmbedding(config.vocab_size, config.hidden_size, neuron_config)
+        self.encoder = Encoder(config, neuron_config)
+
+    def share_tied_table(self) -> None:
+        """There is no head to share it with."""
+
+    def forward(self, source_ids: Tensor, source_mask: Tensor) -> tuple[Tensor, ...]:
+        return (self.encoder(self.embed_tokens(source_ids), source_mask),)
+
+
+class _NoRotation(nn.Module):
+    def forward(self, positions: Tensor, totals: Tensor) -> None:
+        return None
+
+
+class EncoderDecoder(Decoder):
+    """One rank of a decoder that attends to what its encoder has read."""
+
+    def __init__(self, config: ModelConfig, neuron_config: NxDNeuronConfig) -> None:
+        sizes = config, neuron_config
+        blocks = (
+            _Block(*sizes, SelfAttention=CausalAttention(*sizes), EncDecAttention=CrossAttention(*sizes))
+            for _ in range(config.num_hidden_layers)
+        )
+        super().__init__(config, neuron_config, blocks)
+        self.rotary = _NoRotation()
+        self.encoder = Encoder(config, neuron_config)
+        self.output_scale = config.hidden_size**-0.5 if config.scale_decoder_outputs else 1.0
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        rows: Tensor | None = None,
+        attended: Tensor | None = None,
+        settings: Tensor | None = None,
+        picks: Tensor | None = None,
+        source_ids: Tensor | None = None,
+        source_mask: Tensor | None = None,
+        source_slots: Tensor | None = None,
+        copies: Tensor | None = None,
+    ) -> tuple[Tensor, ...]:
+        """A decoder's step or head, or one of two more graphs, which write state and whose results are not used.
+
+        The encoder takes source_ids and source_mask [batch, tokens], and fills source_slots [batch] for the decoder's
+        cross-attention. Given copies [count, 2] and attended, one slot's self-attention is copied to another's.
+        """
+        if source_ids is not None:
+            encoded = self.encoder(self.embed_tokens(source_ids), source_mask)
+            assert source_slots is not None
+            for module in self.layers.modules():
+                if isinstance(module, CrossAttention):
+                    module.remember(encoded, source_slots)
+            return (encoded[:, 0],)
+        if copies is not None:
+            assert attended is not None
+            for module in self.layers.modules():
+                if isinstance(module, CausalAttention):
+                    module.memory.copy(copies[:, 0], copies[:, 1], len(attended))
+            return (self.embed_tokens.look_up(torch.zeros_like(copies[0])).float(),)  # a graph must read a weight
+        return super().forward(input_ids, rows, attended, settings, picks)
+
+    def adjust(self, logits: Tensor) -> Tensor:
+        return logits if self.output_scale == 1 else logits * ops.constant(self.output_scale, logits)
