@@ -134,12 +134,9 @@ class GatedDeltaNet(Sharded):
         def by_head(y: Tensor, group: int) -> Tensor:
             return y.reshape(batch, tokens, self.heads, group, -1).permute(0, 2, 3, 1, 4).flatten(0, 1)
 
-        starts = step.positions == ops.constant(0, step.positions)
         q, k = by_head(q * ops.constant(self.key_dim**-0.5, q), 1), by_head(k, 1)
-        v, decay, rate = (by_head(y, self.group) for y in (v, *self._gates(a, b, starts, step.live)))
-        # Fading alone would reset it too, but not if the slot's last sequence overflowed.
-        state = torch.where(starts[:, :1, None, None], ops.constant(0, v), self.state.index_select(0, slots))
-        state = state.view(-1, self.group, self.key_dim, self.value_dim)
+        v, decay, rate = (by_head(y, self.group) for y in (v, *self._gates(a, b, step)))
+        state = self.state.index_select(0, slots).view(-1, self.group, self.key_dim, self.value_dim)
         if tokens == 1:
             out, state = delta_rule.one_token(q, k, v, decay, rate, state)
         else:
@@ -160,10 +157,11 @@ class GatedDeltaNet(Sharded):
         )
         return rule.during(cost_of_parts(self, batch, tokens, attended))
 
-    def _gates(self, a: Tensor, b: Tensor, starts: Tensor, live: Tensor) -> tuple[Tensor, Tensor]:
+    def _gates(self, a: Tensor, b: Tensor, step: Step) -> tuple[Tensor, Tensor]:
         """Each token's decay and rate, [batch, tokens, value heads]. Padding has 0 of both, and so changes nothing."""
         zero, forget = ops.constant(0, a), ops.constant(delta_rule.FORGET, a)
+        live, starts = step.live[..., None], step.positions[..., None] == ops.constant(0, step.positions)
         a = a + self.dt_bias.float()
         softplus = torch.maximum(a, zero) + (ops.constant(1, a) + (-a.abs()).exp()).log()
-        decay = torch.where(starts[..., None], forget, torch.maximum(-self.A_log.float().exp() * softplus, forget))
-        return torch.where(live[..., None], decay, zero), torch.where(live[..., None], b.sigmoid(), zero)
+        decay = torch.where(starts, forget, torch.maximum(-self.A_log.float().exp() * softplus, forget))
+        return torch.where(live, decay, zero), torch.where(live, b.sigmoid(), zero)

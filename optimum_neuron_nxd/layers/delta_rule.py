@@ -35,9 +35,10 @@ def one_token(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, rate: Tensor, stat
     """
     kept = decay.exp()
     # Both read the old state, so that it is passed over once to read and once to write.
-    recalled, answered = (kept * (torch.cat([k, q], dim=2) @ state)).split(1, dim=2)
+    recalled, answered = (kept * _unless_forgotten(torch.cat([k, q], dim=2) @ state, decay)).split(1, dim=2)
     change = rate * (v - recalled)
-    return answered + (q * k).sum(-1, keepdim=True) * change, kept * state + k.transpose(2, 3) * change
+    state = kept * _unless_forgotten(state, decay) + k.transpose(2, 3) * change
+    return answered + (q * k).sum(-1, keepdim=True) * change, state
 
 
 def in_chunks(
@@ -48,7 +49,7 @@ def in_chunks(
     Within a chunk, a token's change depends on the earlier ones' through a triangular system that does not involve the
     state. So all chunks are solved at once, and only two products for each are left to run in turn.
     """
-    tokens = v.shape[2]
+    tokens, state = v.shape[2], _unless_forgotten(state, decay[:, :, :1])
     count, size = chunking(tokens)
     q, k, v, decay, rate = (_cut(x, count, size) for x in (q, k, v, decay, rate))
     level, zero = level[:size, :size], ops.constant(0, v)
@@ -79,6 +80,11 @@ def flops(tokens: int, group: int, key_dim: int, value_dim: int) -> int:
     inverting = 2 * len(_merges(size)) * size * size
     each = size * (size + 1) + inverting + size * (key_dim + 2 * value_dim) + 3 * key_dim * value_dim
     return 2 * count * size * (2 * size * key_dim + group * each)
+
+
+def _unless_forgotten(x: Tensor, decay: Tensor) -> Tensor:
+    """A product with 0 would not do: a slot's last sequence may have overflowed, and left NaN in it."""
+    return torch.where(decay > ops.constant(FORGET, decay), x, ops.constant(0, x))
 
 
 def _cut(x: Tensor, count: int, size: int) -> Tensor:
