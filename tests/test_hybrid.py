@@ -195,7 +195,7 @@ def test_qwen3_5(tmp_path, caplog, sparse, tp):
         )
     model = families.export(checkpoint, tensor_parallel_size=tp, disable_validation=False)
     assert ("Matches transformers" if HAS_QWEN3_5 else "does not know the model type") in caplog.text
-    assert ("Only its text model is used" in caplog.text) == (tp == 2)
+    assert caplog.text.count("Only its text model is used") == (tp == 2)
     if tp == 2:
         model = families.saved_and_loaded(model, tmp_path / "out")
         families.assert_scores(model, oracle)
@@ -246,7 +246,9 @@ def test_speculation_is_switched_off_with_a_message(loaded, qwen3_next, caplog):
     prompt = tiny.prompt(4) * 4
     tokens = loaded.generate(torch.tensor([prompt]), max_new_tokens=12, do_sample=False, prompt_lookup_num_tokens=3)
     assert tokens[0].tolist() == qwen3_next.greedy(prompt, 12)
-    assert "recurrent" in caplog.text
+    assert "Not speculating" in caplog.text
+    with pytest.raises(NeuronError, match="speculation_length is not supported"):
+        families.export(qwen3_next, speculation_length=2)
 
 
 def test_the_full_size_model_gets_a_plan_and_passes_the_audit(tmp_path, capsys):

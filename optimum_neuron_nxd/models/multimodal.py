@@ -1,6 +1,7 @@
 """The text model inside a multimodal checkpoint."""
 
 import dataclasses
+import weakref
 from typing import Any
 
 from optimum_neuron_nxd.checkpoint import tensors
@@ -11,6 +12,9 @@ from optimum_neuron_nxd.report import logger
 
 _OUTER_WINS = ("model_type", "tie_word_embeddings")
 _TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id")
+
+# One model's weights are converted more than once: to check them, and to load them.
+_announced = weakref.WeakValueDictionary[int, ModelConfig]()
 
 
 def text_settings(raw: dict[str, Any]) -> dict[str, Any]:
@@ -31,9 +35,11 @@ def with_file(config: ModelConfig, raw: dict[str, Any]) -> ModelConfig:
     return dataclasses.replace(config, raw=raw | tokens)
 
 
-def keep_text_model(state_dict: StateDict, *vision: str) -> None:
+def keep_text_model(state_dict: StateDict, config: ModelConfig, *vision: str) -> None:
     """Drop the tensors whose names start with any of `vision`, and name the others as a text-only checkpoint does."""
-    if unused := [name for name in state_dict if name.startswith(vision)]:
+    unused = [name for name in state_dict if name.startswith(vision)]
+    if unused and id(config) not in _announced:
+        _announced[id(config)] = config
         logger.warning("This checkpoint is multimodal. Only its text model is used, so it takes no images.")
     for name in unused:
         del state_dict[name]

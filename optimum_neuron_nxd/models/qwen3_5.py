@@ -43,5 +43,5 @@ class Qwen3_5NxDModelForCausalLM(Qwen3NextNxDModelForCausalLM):
     def convert_hf_to_neuron_state_dict(
         state_dict: StateDict, config: ModelConfig, neuron_config: NxDNeuronConfig
     ) -> StateDict:
-        multimodal.keep_text_model(state_dict, "visual.")
+        multimodal.keep_text_model(state_dict, config, "visual.")
         return Qwen3NextNxDModelForCausalLM.convert_hf_to_neuron_state_dict(state_dict, config, neuron_config)
