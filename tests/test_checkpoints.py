@@ -65,7 +65,7 @@ def test_a_config_saved_on_windows(copy, llama, encoding):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "gpt2"}, "'gpt2' is not supported.*llama.*mistral, phi3, qwen2, qwen3"),
+        ({"model_type": "gpt2"}, "'gpt2' is not supported.*llama.*mistral.*phi3.*qwen2.*qwen3"),
         ({"quantization_config": {"quant_method": "gptq", "bits": 4}}, "quantized with gptq"),
         ({"quantization_config": {"load_in_4bit": True}}, "quantized with bitsandbytes"),
         ({"hidden_act": "mish"}, "hidden_act 'mish'"),

@@ -163,6 +163,14 @@ def test_qwen3_next_saved_and_loaded(loaded, qwen3_next):
     tiny.assert_matches(loaded, qwen3_next, LENGTHS, new_tokens=3)
 
 
+def test_int8_with_bf16(tmp_path, caplog):
+    caplog.set_level(logging.INFO, "optimum_neuron_nxd")
+    checkpoint, ids = hybrid(tmp_path / "original", num_experts=0), torch.tensor([tiny.prompt(11)])
+    model = families.export(checkpoint, auto_cast_type="bf16", quantization="int8", disable_validation=False)
+    assert "Matches transformers" in caplog.text
+    assert torch.equal(families.saved_and_loaded(model, tmp_path / "out")(ids).logits, model(ids).logits)
+
+
 def test_packed_sequences_do_not_see_each_other(loaded, qwen3_next):
     families.assert_scores(loaded, qwen3_next)
 
