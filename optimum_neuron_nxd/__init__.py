@@ -24,6 +24,11 @@ _HOMES = {
     "Phi3NxDModelForCausalLM": "models.phi3",
     "Qwen2NxDModelForCausalLM": "models.qwen2",
     "Qwen3NxDModelForCausalLM": "models.qwen3",
+    "Gemma3NxDModelForCausalLM": "models.gemma3",
+    "GraniteNxDModelForCausalLM": "models.granite",
+    "Qwen3_5NxDModelForCausalLM": "models.qwen3_5",
+    "Qwen3NextNxDModelForCausalLM": "models.qwen3_next",
+    "SmolLM3NxDModelForCausalLM": "models.smollm3",
     "Qwen3MoeNxDModelForCausalLM": "models.qwen3_moe",
 }
 

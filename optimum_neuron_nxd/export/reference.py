@@ -52,7 +52,7 @@ def transformers_config(config: ModelConfig) -> Any:
     import transformers
 
     settings = copy.deepcopy(dict(config.raw))
-    if transformers.__version__.startswith("4.") and settings.get("rope_parameters"):
+    if transformers.__version__.startswith("4."):
         settings = _in_old_spelling(settings)
     if transformers.__version__.startswith("4.") and "num_experts" in config.options:  # it knows one name per family
         settings |= dict.fromkeys(("num_experts", "num_local_experts"), config.num_experts)
@@ -75,6 +75,9 @@ def load_reference(program: Program, checkpoint: Checkpoint) -> Any:
             model_cls = (transformers.MODEL_FOR_CAUSAL_LM_MAPPING if generates else transformers.MODEL_MAPPING)[
                 type(config)
             ]
+            if not isinstance(config, model_cls.config_class):  # the class is the text part of a multimodal model
+                config = config.get_text_config()
+                config.tie_word_embeddings = program.config.tie_word_embeddings
             return model_cls.from_pretrained(None, config=config, state_dict=weights, dtype=torch.float32).eval()
         except Exception as error:
             reason = " ".join(str(error).split())[:200]
@@ -102,10 +105,17 @@ def _as_exported(tensor: torch.Tensor, config: NxDNeuronConfig) -> torch.Tensor:
 
 def _in_old_spelling(settings: dict[str, Any]) -> dict[str, Any]:
     """transformers 4 does not know `rope_parameters`, and would silently use its defaults."""
-    rope = dict(settings.pop("rope_parameters"))
+    if settings.get("text_config"):
+        return settings | {"text_config": _in_old_spelling(settings["text_config"])}
+    if not (rope := settings.pop("rope_parameters", None)):
+        return settings
+    if rope.keys() & {"full_attention", "sliding_attention"}:  # Gemma 3
+        if theta := (rope.get("sliding_attention") or {}).get("rope_theta"):
+            settings["rope_local_base_freq"] = theta
+        rope = (rope.get("full_attention") or {}) | (settings.get("rope_scaling") or {})
     settings |= {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
     kind = rope.get("rope_type", rope.get("type", "default"))
-    if kind == "longrope" and settings["model_type"] == "phi3":  # which insists on exactly these keys
+    if kind == "longrope" and settings.get("model_type") == "phi3":  # which insists on exactly these keys
         rope = {"type": kind, "short_factor": rope["short_factor"], "long_factor": rope["long_factor"]}
     return settings | {"rope_scaling": None if kind == "default" else rope}
 

@@ -5,18 +5,26 @@ from typing import Any, TypeVar
 
 from optimum_neuron_nxd.checkpoint.model_config import ModelConfig, refuse_quantized
 from optimum_neuron_nxd.errors import CheckpointError, InputError
+from optimum_neuron_nxd.models.gemma3 import Gemma3NxDModelForCausalLM
+from optimum_neuron_nxd.models.granite import GraniteNxDModelForCausalLM
 from optimum_neuron_nxd.models.llama import LlamaNxDModelForCausalLM
 from optimum_neuron_nxd.models.mistral import MistralNxDModelForCausalLM
 from optimum_neuron_nxd.models.mixtral import MixtralNxDModelForCausalLM
 from optimum_neuron_nxd.models.phi3 import Phi3NxDModelForCausalLM
 from optimum_neuron_nxd.models.qwen2 import Qwen2NxDModelForCausalLM
 from optimum_neuron_nxd.models.qwen3 import Qwen3NxDModelForCausalLM
+from optimum_neuron_nxd.models.qwen3_5 import Qwen3_5NxDModelForCausalLM
 from optimum_neuron_nxd.models.qwen3_moe import Qwen3MoeNxDModelForCausalLM
+from optimum_neuron_nxd.models.qwen3_next import Qwen3NextNxDModelForCausalLM
+from optimum_neuron_nxd.models.smollm3 import SmolLM3NxDModelForCausalLM
 
 Family = type[LlamaNxDModelForCausalLM]
 SomeFamily = TypeVar("SomeFamily", bound=Family)
 
 _families: dict[str, Family] = {
+    "gemma3": Gemma3NxDModelForCausalLM,
+    "gemma3_text": Gemma3NxDModelForCausalLM,
+    "granite": GraniteNxDModelForCausalLM,
     "llama": LlamaNxDModelForCausalLM,
     "ministral": MistralNxDModelForCausalLM,  # transformers' name for a Mistral with windows in some layers only
     "mistral": MistralNxDModelForCausalLM,
@@ -24,6 +32,12 @@ _families: dict[str, Family] = {
     "phi3": Phi3NxDModelForCausalLM,
     "qwen2": Qwen2NxDModelForCausalLM,
     "qwen3": Qwen3NxDModelForCausalLM,
+    "qwen3_5": Qwen3_5NxDModelForCausalLM,
+    "qwen3_5_moe": Qwen3_5NxDModelForCausalLM,
+    "qwen3_5_moe_text": Qwen3_5NxDModelForCausalLM,
+    "qwen3_5_text": Qwen3_5NxDModelForCausalLM,
+    "qwen3_next": Qwen3NextNxDModelForCausalLM,
+    "smollm3": SmolLM3NxDModelForCausalLM,
     "qwen3_moe": Qwen3MoeNxDModelForCausalLM,
 }
 
