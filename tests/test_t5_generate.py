@@ -40,8 +40,9 @@ SETTINGS = [
     {"stopping_criteria": transformers.StoppingCriteriaList([NoThrees()])},
 ]
 BEAM_SETTINGS = [
-    {"eos_token_id": ENDS, "length_penalty": penalty, "early_stopping": early, "num_return_sequences": 3}
-    for penalty in (-0.5, 0.0, 2.0)
+    {"eos_token_id": ends, "length_penalty": penalty, "early_stopping": early, "num_return_sequences": 3}
+    # With the last, each way of stopping gives other sequences.
+    for penalty, ends in ((-0.5, ENDS), (1.0, ENDS), (2.0, list(range(3, 259, 2))))
     for early in (True, False, "never")
 ]
 
