@@ -14,6 +14,7 @@ _HOMES = {
     "NeuronModelForFeatureExtraction": "api.features",
     "NeuronModelForSequenceClassification": "api.classification",
     "NeuronModelForTokenClassification": "api.classification",
+    "NeuronModelForSeq2SeqLM": "api.seq2seq_lm",
     "NxDNeuronConfig": "config",
     "pipeline": "api.pipeline",
     "NeuronError": "errors",

@@ -134,6 +134,11 @@ class NxDNeuronConfig:
         """The type in which matrices are held."""
         return torch.int8 if self.quantization else self.torch_dtype
 
+    @property
+    def product_dtype(self) -> torch.dtype:
+        """Before it is scaled, a product with whole numbers up to 127 can overflow fp16."""
+        return torch.bfloat16 if self.quantization and self.torch_dtype == torch.float16 else self.torch_dtype
+
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self) | {"torch_dtype": str(self.torch_dtype).removeprefix("torch.")}
 

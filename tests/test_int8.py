@@ -66,7 +66,7 @@ def test_quantizing_is_idempotent_and_takes_rows_of_zeros():
     assert ((int8.dequantize(numbers, scales) - matrix).abs() <= 0.501 * scales[:, None]).all()
 
 
-@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+@pytest.mark.parametrize("dtype", ["fp32", "bf16", "fp16"])
 def test_the_rehearsal_audits_and_runs_it(llama, dtype):
     report = checked(
         llama.folder, quantization="int8", auto_cast_type=dtype, tensor_parallel_size=2, on_device_sampling=False

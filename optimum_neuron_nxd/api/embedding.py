@@ -13,7 +13,7 @@ from optimum_neuron_nxd.api.sentences import Sentence, Sentences
 from optimum_neuron_nxd.checkpoint.pooling import Pooling
 from optimum_neuron_nxd.checkpoint.tokenizer import load_tokenizer
 from optimum_neuron_nxd.config import whole_number
-from optimum_neuron_nxd.errors import CheckpointError, InputError
+from optimum_neuron_nxd.errors import InputError
 
 _TOKENS_AT_ONCE = 2**15  # whose hidden states are held until they are pooled
 
@@ -107,10 +107,7 @@ class NeuronModelForEmbedding(NeuronModel):
     @functools.cached_property
     def _pooling(self) -> Pooling:
         """Read on first use, so that `forward` works whatever the pooling is."""
-        config = self._exported.program.config
-        if config.raw.get("is_causal") is False:
-            raise CheckpointError("config.json: is_causal is false, but a decoder's attention is always causal here.")
-        return Pooling.read(self._exported.checkpoint.companions, config)
+        return Pooling.read(self._exported.checkpoint.companions, self._exported.program.config)
 
     @functools.cached_property
     def _sentences(self) -> Sentences:

@@ -7,13 +7,13 @@ from typing import Any
 
 from optimum_neuron_nxd.checkpoint.lora_config import LoraConfig
 from optimum_neuron_nxd.checkpoint.source import ADAPTER_CONFIG, Source
-from optimum_neuron_nxd.checkpoint.tensors import Stored, _open_pickle, _open_safetensors
+from optimum_neuron_nxd.checkpoint.tensors import Stored, open_pickle, open_safetensors
 from optimum_neuron_nxd.errors import CheckpointError
 from optimum_neuron_nxd.files import read_json
 
 # The modules that may share one table, in the order in which peft merges them.
 TABLES, HEAD = ("shared", "embed_tokens", "encoder.embed_tokens", "decoder.embed_tokens"), "lm_head"
-_FILES = {"adapter_model.safetensors": _open_safetensors, "adapter_model.bin": _open_pickle}
+_FILES = {"adapter_model.safetensors": open_safetensors, "adapter_model.bin": open_pickle}
 _CLASSIFIERS = {"SEQ_CLS": "ForSequenceClassification", "TOKEN_CLS": "ForTokenClassification"}
 # Where a tensor's name passes from the model's modules into peft's wrappers.
 _WRAPPED = re.compile(r"\.(?=(?:base_layer|original_module|modules_to_save|token_adapter)\.|lora_)")

@@ -7,7 +7,7 @@ from typing import Any
 from safetensors.torch import save
 
 from optimum_neuron_nxd.checkpoint.source import Source, matching
-from optimum_neuron_nxd.checkpoint.tensors import _open_pickle
+from optimum_neuron_nxd.checkpoint.tensors import open_pickle
 from optimum_neuron_nxd.errors import CheckpointError
 
 MODULES, TEXT, MODEL = "modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"
@@ -29,7 +29,7 @@ def read(source: Source) -> dict[str, bytes]:
         if (name := f"{config.parent.name}/{WEIGHTS}") not in files:
             pickled = f"{config.parent.name}/pytorch_model.bin"
             if (path := source.fetch([pickled]) / pickled).is_file():
-                files[name] = save({key: stored.load().contiguous() for key, stored in _open_pickle(path).items()})
+                files[name] = save({key: stored.load().contiguous() for key, stored in open_pickle(path).items()})
     return files
 
 

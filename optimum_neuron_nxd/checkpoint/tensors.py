@@ -126,7 +126,7 @@ def open_tensors(source: Source) -> dict[str, Stored]:
         with path.open("rb") as file:
             if file.read(40).startswith(b"version https://git-lfs"):
                 raise CheckpointError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` there.")
-        tensors |= _open_safetensors(path) if path.suffix == ".safetensors" else _open_pickle(path)
+        tensors |= open_safetensors(path) if path.suffix == ".safetensors" else open_pickle(path)
     for name, stored in list(tensors.items()):
         scales = tensors.get(name + int8.SCALE)
         if stored.dtype == torch.int8 and len(stored.shape) > 1 and scales and scales.shape == stored.shape[:-1]:
@@ -159,7 +159,7 @@ def _shards(source: Source, index: Path) -> list[Path]:
     return [folder / home for home in sorted(a_tensor_of)]
 
 
-def _open_safetensors(path: Path) -> dict[str, Stored]:
+def open_safetensors(path: Path) -> dict[str, Stored]:
     version = _version(path)
 
     def load(name: str) -> torch.Tensor:
@@ -198,7 +198,7 @@ def _first_cut_tensor(path: Path) -> str | None:
     return min(cut, key=ends.__getitem__, default=None)
 
 
-def _open_pickle(path: Path) -> dict[str, Stored]:
+def open_pickle(path: Path) -> dict[str, Stored]:
     try:
         # Files from before torch 1.6 are not zip archives, and cannot be mapped.
         content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))

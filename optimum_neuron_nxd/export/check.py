@@ -13,9 +13,8 @@ from optimum_neuron_nxd.backends.rehearsal.stages import Stage, TorchXlaStage, s
 from optimum_neuron_nxd.checkpoint.checkpoint import Checkpoint
 from optimum_neuron_nxd.checkpoint.source import Source
 from optimum_neuron_nxd.checkpoint.tokenizer import load_tokenizer
-from optimum_neuron_nxd.engine.engine import Engine
 from optimum_neuron_nxd.errors import GraphError, InputError, NeuronError
-from optimum_neuron_nxd.export.comparison import TOLERANCES, Comparison
+from optimum_neuron_nxd.export.comparison import Comparison, tolerance_on_neuron
 from optimum_neuron_nxd.export.divergence import first_divergence
 from optimum_neuron_nxd.export.exported import Exported
 from optimum_neuron_nxd.export.reference import NoReferenceError, load_reference, require_reference
@@ -82,7 +81,7 @@ def _dump(program: Program, stage: TorchXlaStage, lowered: set[str], directory: 
 
 
 def _compare(program: Program, checkpoint: Checkpoint, stage: Stage, atol: float | None, report: Report) -> None:
-    share = TOLERANCES[program.neuron_config.torch_dtype]
+    share = tolerance_on_neuron(program.neuron_config)
     try:
         require_reference(program, checkpoint)
         reference = load_reference(program, checkpoint)
@@ -120,7 +119,7 @@ def _compare_on_device(
     if not program.neuron_config.generates:
         return
     # With no oracle, what is left is a text for a person to judge.
-    *_, (_, last) = Engine(program, runner).run([short_request(program, checkpoint)])
+    *_, (_, last) = exported.engine_cls(program, runner).run([short_request(program, checkpoint)])
     text = load_tokenizer(checkpoint.source).decode(last.job.tokens) if checkpoint.has_tokenizer else last.job.tokens
     report.not_done.append(f"Judge the device's greedy text yourself: {text!r}")
 

@@ -6,8 +6,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
+from optimum_neuron_nxd.config import NxDNeuronConfig
+
 # The largest difference allowed in a logit, as a share of the largest logit. A 16-bit cache accounts for most of it.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+
+
+def tolerance_on_neuron(config: NxDNeuronConfig) -> float:
+    """By the type of the products, which for int8 matrices is bf16 in an fp16 model too."""
+    return TOLERANCES[config.product_dtype]
 
 
 @dataclass(frozen=True)

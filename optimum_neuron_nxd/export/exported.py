@@ -13,11 +13,14 @@ from optimum_neuron_nxd.checkpoint.source import Source
 from optimum_neuron_nxd.checkpoint.tensors import Stored
 from optimum_neuron_nxd.checkpoint.tokenizer import load_tokenizer
 from optimum_neuron_nxd.config import DTYPE_NAMES, NxDNeuronConfig
+from optimum_neuron_nxd.engine.encoding import Encoder
 from optimum_neuron_nxd.engine.engine import Engine
 from optimum_neuron_nxd.engine.reader import Reader
+from optimum_neuron_nxd.engine.seq2seq import Seq2SeqEngine
 from optimum_neuron_nxd.errors import CheckpointError, InputError
 from optimum_neuron_nxd.export import migration
 from optimum_neuron_nxd.files import json_bytes
+from optimum_neuron_nxd.plan.encoders import EncoderProgram
 from optimum_neuron_nxd.plan.fit import check_fit
 from optimum_neuron_nxd.plan.program import Program
 from optimum_neuron_nxd.report import logger
@@ -97,11 +100,15 @@ class Exported:
     def engine(self) -> Engine:
         if not self.program.neuron_config.generates:
             raise InputError(f"This is an export for {self.program.neuron_config.task}, which generates no text.")
-        return Engine(self.program, self.runner)
+        return self.engine_cls(self.program, self.runner)
+
+    @property
+    def engine_cls(self) -> type[Engine]:
+        return Seq2SeqEngine if isinstance(self.program, EncoderProgram) else Engine
 
     @functools.cached_property
-    def reader(self) -> Reader:
-        return Reader(self.program, self.runner)
+    def reader(self) -> Reader | Encoder:
+        return (Encoder if isinstance(self.program, EncoderProgram) else Reader)(self.program, self.runner)
 
     def swap_weights(self, tensors: dict[str, Stored], origin: Source | None) -> None:
         """All or nothing. What is saved afterwards holds the new weights."""

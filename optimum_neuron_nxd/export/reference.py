@@ -14,6 +14,8 @@ from optimum_neuron_nxd.checkpoint import int8
 from optimum_neuron_nxd.checkpoint.checkpoint import Checkpoint
 from optimum_neuron_nxd.checkpoint.model_config import ModelConfig
 from optimum_neuron_nxd.config import CLASSIFYING, NxDNeuronConfig
+from optimum_neuron_nxd.export import encoder_trials
+from optimum_neuron_nxd.plan.encoders import EncoderProgram
 from optimum_neuron_nxd.plan.program import Program
 from optimum_neuron_nxd.report import gigabytes
 
@@ -70,6 +72,9 @@ def load_reference(program: Program, checkpoint: Checkpoint) -> Any:
     with _quiet():
         try:
             config = transformers_config(program.config)
+            config.use_cache = False
+            if isinstance(program, EncoderProgram):
+                return encoder_trials.reference_of(program, config, weights)
             # Not every family has classifiers in transformers, so `outputs_of` adds their one linear layer.
             generates = program.neuron_config.generates
             model_cls = (transformers.MODEL_FOR_CAUSAL_LM_MAPPING if generates else transformers.MODEL_MAPPING)[

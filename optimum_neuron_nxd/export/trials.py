@@ -14,9 +14,11 @@ from optimum_neuron_nxd.engine.engine import Engine
 from optimum_neuron_nxd.engine.reader import Reader
 from optimum_neuron_nxd.engine.request import Job, Output, Request
 from optimum_neuron_nxd.engine.speculation import Speculator
+from optimum_neuron_nxd.export import encoder_trials
 from optimum_neuron_nxd.export.comparison import Comparison
 from optimum_neuron_nxd.export.reference import outputs_of
 from optimum_neuron_nxd.plan.buckets import Graph
+from optimum_neuron_nxd.plan.encoders import EncoderProgram
 from optimum_neuron_nxd.plan.program import Program
 
 PROMPT = "The three largest planets of the solar system, in order of size, are"
@@ -37,6 +39,8 @@ class Trial(Protocol):
 def short_trial(program: Program, checkpoint: Checkpoint) -> Trial:
     """The one that ends an export."""
     request = short_request(program, checkpoint)
+    if isinstance(program, EncoderProgram):
+        return encoder_trials.short_trial(program, request.prompt)
     if program.neuron_config.generates:
         return Generation(program, program.graphs, [request])
     return Reading(program, checkpoint, program.graphs, request.prompt)
@@ -45,6 +49,9 @@ def short_trial(program: Program, checkpoint: Checkpoint) -> Trial:
 def all_trials(program: Program, checkpoint: Checkpoint) -> Iterator[Trial]:
     """Enough to run every graph. Each has its own prompts."""
     prompt = list(short_request(program, checkpoint).prompt)
+    if isinstance(program, EncoderProgram):
+        yield from encoder_trials.all_trials(program, prompt)
+        return
     steps, heads, scores = ([g for g in program.graphs if g.kind == kind] for kind in ("step", "head", "score"))
     prefills = [graph for graph in steps if graph.tokens > 1 and graph.batch == 1]
     if not program.neuron_config.generates:

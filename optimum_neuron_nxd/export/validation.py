@@ -1,7 +1,7 @@
 """The comparison with transformers that ends an export."""
 
 from optimum_neuron_nxd.errors import MismatchError
-from optimum_neuron_nxd.export.comparison import TOLERANCES
+from optimum_neuron_nxd.export.comparison import TOLERANCES, tolerance_on_neuron
 from optimum_neuron_nxd.export.exported import Exported
 from optimum_neuron_nxd.export.reference import NoReferenceError, load_reference, require_reference
 from optimum_neuron_nxd.export.trials import short_trial
@@ -17,7 +17,8 @@ def validate(exported: Exported, atol: float | None = None) -> None:
     except NoReferenceError as reason:
         logger.warning(f"Not compared with transformers: {reason}.")
         return
-    share = TOLERANCES[program.neuron_config.torch_dtype]
+    config = program.neuron_config
+    share = tolerance_on_neuron(config) if exported.runtime.target else TOLERANCES[config.torch_dtype]
     comparison = short_trial(program, checkpoint).compare(exported.runner, reference, share, atol)
     if not comparison.passed:
         raise MismatchError(

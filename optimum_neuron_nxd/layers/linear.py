@@ -20,10 +20,7 @@ class Matrix(Sharded):
         stack = () if stacked is None else (stacked,)
         self.weight = weight(*stack, rows, columns, dtype=config.weight_dtype)
         self.scale = weight(*stack, rows, dtype=torch.float32) if config.quantization else None
-        # Before it is scaled, a product with whole numbers up to 127 can overflow fp16.
-        self.dtype = (
-            torch.bfloat16 if config.quantization and config.torch_dtype == torch.float16 else config.torch_dtype
-        )
+        self.dtype = config.product_dtype
 
     def multiply(self, x: Tensor) -> Tensor:
         y = ops.linear(x, self.weight, self.dtype)

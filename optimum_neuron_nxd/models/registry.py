@@ -17,6 +17,7 @@ from optimum_neuron_nxd.models.qwen3_5 import Qwen3_5NxDModelForCausalLM
 from optimum_neuron_nxd.models.qwen3_moe import Qwen3MoeNxDModelForCausalLM
 from optimum_neuron_nxd.models.qwen3_next import Qwen3NextNxDModelForCausalLM
 from optimum_neuron_nxd.models.smollm3 import SmolLM3NxDModelForCausalLM
+from optimum_neuron_nxd.models.t5 import T5NxDModel
 
 Family = type[LlamaNxDModelForCausalLM]
 SomeFamily = TypeVar("SomeFamily", bound=Family)
@@ -39,6 +40,7 @@ _families: dict[str, Family] = {
     "qwen3_next": Qwen3NextNxDModelForCausalLM,
     "smollm3": SmolLM3NxDModelForCausalLM,
     "qwen3_moe": Qwen3MoeNxDModelForCausalLM,
+    **dict.fromkeys(["t5", "mt5", "umt5"], T5NxDModel),
 }
 
 

@@ -11,7 +11,7 @@ import torch
 from optimum_neuron_nxd.checkpoint.model_config import ModelConfig
 from optimum_neuron_nxd.checkpoint.tensors import Stored
 from optimum_neuron_nxd.config import CLASSIFYING, NxDNeuronConfig
-from optimum_neuron_nxd.errors import InputError
+from optimum_neuron_nxd.errors import CheckpointError, InputError
 from optimum_neuron_nxd.layers.cache import ROW_WIDTH
 from optimum_neuron_nxd.layers.cost import Cost, cost_of
 from optimum_neuron_nxd.layers.decoder import Decoder
@@ -38,6 +38,12 @@ class Program:
             raise InputError(f"{config.model_type} models do not do {neuron_config.task}. Their tasks are {tasks}.")
         if neuron_config.ep_degree > 1 and "num_experts" not in config.options:
             raise InputError(f"This {config.model_type} model has no experts. Leave expert_parallel_size out.")
+        if "text2text-generation" in family._tasks:
+            from optimum_neuron_nxd.plan.encoders import program_of  # whose programs are subclasses of this one
+
+            return program_of(family, config, neuron_config)
+        if config.raw.get("is_causal") is False and not neuron_config.generates:
+            raise CheckpointError("config.json: is_causal is false, but a decoder's attention is always causal here.")
         if neuron_config.task in CLASSIFYING:
             config = heads.with_labels(config)
         program = cls(family, config, with_buckets(neuron_config))

@@ -11,7 +11,7 @@ PACKAGE = Path(__file__).parent.parent
 
 @functools.cache
 def graph_code(backend: str) -> str:
-    parts = ("layers", "models", "plan/buckets.py", "plan/program.py", f"backends/{backend}")
+    parts = ("layers", "models", "plan/buckets.py", "plan/program.py", "plan/encoders.py", f"backends/{backend}")
     paths = [path for part in parts for path in (PACKAGE / part, *sorted((PACKAGE / part).rglob("*")))]
     return digest([checksum(path) for path in paths if path.suffix in (".py", ".h", ".cc")])
 

@@ -70,7 +70,7 @@ class CpuRunner:
 
 def _serving(layout: Layout, graph: Graph) -> Graph:
     """The graph whose executable serves `graph`. The attention kernel reads only live positions, at any length."""
-    if layout.kernels and graph.kind == "step":
+    if layout.kernels and graph.kind == "step" and layout.program.neuron_config.task != "text2text-generation":
         return dataclasses.replace(graph, attended=layout.program.neuron_config.sequence_length)
     return graph
 

@@ -38,8 +38,8 @@ class NxDModel:
         self.to_neuron()
 
     def to_neuron(self):
-        first = next(graph for graph in self._graphs.values() if graph.trace.state)
-        for name in first.trace.state:
+        first = next((graph for graph in self._graphs.values() if graph.trace.state), None)
+        for name in first.trace.state if first else ():
             shape, dtype = self._types[name] = first.types[name]
             self._held[name] = replicas.spread([torch.zeros(shape, dtype=dtype)] * self._ranks)
         for graph in self._graphs.values():
