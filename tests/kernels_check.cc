@@ -6,6 +6,7 @@
 #include "attention.h"
 #include "experts.h"
 #include "matmul.h"
+#include "recall.h"
 #include "rows.h"
 #include "sampler.h"
 
@@ -124,7 +125,28 @@ void check_attention(Index length, Index tokens, Index group, Index dim, Index w
 }
 
 template <typename Format>
+void check_recall(Index count, Index dim) {
+  const auto q = noise(dim), k = noise(count * dim), v = noise(count * dim);
+  auto bias = noise(count);
+  if (count > 2) bias[1] = bias[count - 1] = -1e9f;
+  std::vector<Format> keys(k.size()), values(v.size());
+  for (Index at = 0; at < count * dim; ++at) narrow(k[at], keys[at]), narrow(v[at], values[at]);
+  std::vector<float> out(dim);
+  recall(q.data(), keys.data(), values.data(), bias.data(), count, dim, out.data());
+  std::vector<double> mix(dim);
+  double total = 0;
+  for (Index place = 0; place < count; ++place) {
+    double score = bias[place];
+    for (Index d = 0; d < dim; ++d) score += q[d] * widen(keys[place * dim + d]);
+    total += std::exp(score);
+    for (Index d = 0; d < dim; ++d) mix[d] += std::exp(score) * widen(values[place * dim + d]);
+  }
+  for (Index d = 0; d < dim; ++d) expect(std::fabs(out[d] - mix[d] / total) < 1e-4, "recall");
+}
+
+template <typename Format>
 void check_products() {
+  for (Index dim : {1, 16, 37, 64}) check_recall<Format>(1 + chance() % 30, dim);
   for (Index rows : {1, 2, 3, 4, 5, 6, 7, 13}) {
     for (Index columns : {1, 16, 17, 33, 131}) check_linear<Format>(rows, 1 + chance() % 70, columns);
   }

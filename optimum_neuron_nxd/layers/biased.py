@@ -25,6 +25,21 @@ def clamped(y: Tensor) -> Tensor:
     return torch.minimum(torch.maximum(wide, ops.constant(-most, wide)), ops.constant(most, wide))
 
 
+def _attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
+    """q, k, v: [batch, heads, tokens or keys, dim]. bias: [batch, heads, tokens, keys], or what broadcasts to that."""
+    k = k.to(q.dtype)
+    # For one query, it is that which is transposed: XLA would copy the keys.
+    scores = (k @ q.transpose(2, 3)).transpose(2, 3) if q.shape[2] == 1 else q @ k.transpose(2, 3)
+    return torch.softmax(clamped(scores) + bias, dim=-1).to(q.dtype) @ v.to(q.dtype)
+
+
+@ops.replaceable
+def recall(q: Tensor, keys: Tensor, values: Tensor, slots: Tensor, bias: Tensor) -> Tensor:
+    """Attention over as many places of a `Memory`'s `slots` [batch] as `bias` is long."""
+    k, v = (held[:, :, : bias.shape[3]].index_select(0, slots) for held in (keys, values))
+    return _attend(q, k, v, bias)
+
+
 class _Output(RowParallelLinear):
     def multiply(self, x: Tensor) -> Tensor:
         y = super().multiply(x)
@@ -49,11 +64,12 @@ class Memory(nn.Module):
         self.keys = self.keys.index_put(index, k.to(self.keys.dtype))
         self.values = self.values.index_put(index, v.to(self.values.dtype))
 
-    def read(self, slots: Tensor, attended: int) -> tuple[Tensor, Tensor]:
-        return self.keys[:, :, :attended].index_select(0, slots), self.values[:, :, :attended].index_select(0, slots)
+    def forward(self, q: Tensor, slots: Tensor, bias: Tensor) -> Tensor:
+        return recall(q, self.keys, self.values, slots, bias)
 
     def copy(self, sources: Tensor, targets: Tensor, length: int) -> None:
-        self.write(targets, ops.counting(length, targets)[None], *self.read(sources, length))
+        k, v = (held[:, :, :length].index_select(0, sources) for held in (self.keys, self.values))
+        self.write(targets, ops.counting(length, targets)[None], k, v)
 
     def cost(self, batch: int, tokens: int, attended: int) -> Cost:
         gathered = 2 * batch * attended * self.keys[0, :, 0].nbytes
@@ -79,13 +95,9 @@ class BiasedAttention(nn.Module):
         parts = (y for group in self.groups if group in wanted for y in getattr(self, group)(x))
         return [y.unflatten(-1, (-1, self.head_dim)).transpose(1, 2) for y in parts]
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
-        """bias: [batch, heads, tokens, keys], or what broadcasts to that. Returns [batch, tokens, width]."""
-        k = k.to(q.dtype)
-        # For one query, it is that which is transposed: XLA would copy the keys.
-        scores = (k @ q.transpose(2, 3)).transpose(2, 3) if q.shape[2] == 1 else q @ k.transpose(2, 3)
-        weights = torch.softmax(clamped(scores) + bias, dim=-1)
-        return self.o((weights.to(q.dtype) @ v.to(q.dtype)).transpose(1, 2).flatten(2))
+    def finish(self, mixed: Tensor) -> Tensor:
+        """mixed: [batch, heads, tokens, dim]. Returns [batch, tokens, width]."""
+        return self.o(mixed.transpose(1, 2).flatten(2))
 
     def cost(self, batch: int, tokens: int, attended: int) -> Cost:
         pairs, queries = batch * tokens * attended, self.o.inputs
@@ -109,7 +121,7 @@ class EncoderAttention(BiasedAttention):
 
     def forward(self, x: Tensor, bias: Tensor) -> Tensor:
         q, k, v = self.project(x, "qkv")
-        return self.attend(q, k, v, bias)
+        return self.finish(_attend(q, k, v, bias))
 
 
 class CausalAttention(BiasedAttention):
@@ -122,7 +134,7 @@ class CausalAttention(BiasedAttention):
         q, k, v = self.project(x, "qkv")
         self.memory.write(step.slots, step.places, k, v)
         bias = self.relative_attention_bias.behind(step.positions, step.attended)
-        return self.attend(q, *self.memory.read(step.slots, step.attended), bias)
+        return self.finish(self.memory(q, step.slots, bias))
 
 
 class CrossAttention(BiasedAttention):
@@ -149,4 +161,4 @@ class CrossAttention(BiasedAttention):
         wide = x.float()
         held = ops.counting(step.attended, slots) < lengths[:, None]
         bias = torch.where(held, ops.constant(0, wide), ops.constant(ops.MASKED, wide))[:, None, None]
-        return self.attend(q, *self.memory.read(slots, step.attended), bias)
+        return self.finish(self.memory(q, slots, bias))

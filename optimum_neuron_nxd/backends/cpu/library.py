@@ -16,7 +16,10 @@ from optimum_neuron_nxd.files import cache_root, checksum, digest, user_cache
 from optimum_neuron_nxd.report import logger
 
 SWITCH = "OPTIMUM_NXD_KERNELS"
-KERNELS = ("linear", "embedding", "rms_norm", "rotate", "attend", "sample", "route", "expert_linear", "weighted_sum")
+KERNELS = (
+    *("linear", "embedding", "rms_norm", "rotate", "attend", "recall", "sample"),
+    *("route", "expert_linear", "weighted_sum"),
+)
 PANEL = 16  # kPanel in kernels/simd.h
 
 SOURCES = Path(__file__).with_name("kernels")

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from optimum_neuron_nxd.backends.cpu.capture import Capture, Panels
 from optimum_neuron_nxd.backends.cpu.library import target_name
-from optimum_neuron_nxd.layers import cache, experts, ops, rotary, routing, sampler
+from optimum_neuron_nxd.layers import biased, cache, experts, ops, rotary, routing, sampler
 
 AXIS = "ranks"
 
@@ -100,6 +100,14 @@ def kernels(capture: Capture, ranks: int) -> ops.Replacements:
             capture.new(new_values, values.dtype, values.shape),
         )
 
+    def recall(q: Tensor, keys: Tensor, values: Tensor, slots: Tensor, bias: Tensor) -> Tensor:
+        # As the state is held, or XLA would copy all of it to change its type.
+        state = (
+            capture.value(x).view(jnp.uint16) if x.dtype == torch.bfloat16 else capture.value(x) for x in (keys, values)
+        )
+        biases = jnp.broadcast_to(wide(bias), (*q.shape[:3], bias.shape[3]))
+        return result(call("recall", floats(q.shape), wide(q), *state, capture.value(slots), biases), q.dtype)
+
     def sample(logits: Tensor, history: Tensor, totals: Tensor, settings: Tensor) -> tuple[Tensor, Tensor]:
         shape = (len(logits), 1 + sampler.TOP_LOGPROBS)
         operands = map(capture.value, (logits, history, totals, settings))
@@ -132,6 +140,7 @@ def kernels(capture: Capture, ranks: int) -> ops.Replacements:
         ops.rms_norm: rms_norm,
         rotary.rotate: rotate,
         cache.attend: attend,
+        biased.recall: recall,
         sampler.sample: sample,
         routing.route: route,
         experts.mix: mix,

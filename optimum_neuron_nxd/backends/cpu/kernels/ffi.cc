@@ -4,6 +4,7 @@
 #include "attention.h"
 #include "experts.h"
 #include "matmul.h"
+#include "recall.h"
 #include "rows.h"
 #include "sampler.h"
 #include "xla/ffi/api/ffi.h"
@@ -145,6 +146,24 @@ Error Attend(F32 q, F32 k, F32 v, Any, Any, S32 step, S32 positions, Result<F32>
   });
 }
 
+Error Recall(F32 q, Any keys, Any values, S32 slots, F32 bias, Result<F32> out, std::int32_t ranks) {
+  const Index batch = dim(q, 0), heads = dim(q, 1), tokens = dim(q, 2), width = dim(q, 3);
+  const Index held = dim(keys, 0), places = dim(keys, 2), attended = dim(bias, 3);
+  NXD_REQUIRE(shaped(*out, {batch, heads, tokens, width}) && size(q) == size(*out) && shaped(slots, {batch}));
+  NXD_REQUIRE(shaped(keys, {held, heads, places, width}) && shaped(values, {held, heads, places, width}));
+  NXD_REQUIRE(shaped(bias, {batch, heads, tokens, attended}) && attended > 0 && attended <= places);
+  NXD_REQUIRE(keys.element_type() == values.element_type());
+  const std::int32_t* slot = slots.typed_data();
+  for (Index row = 0; row < batch; ++row) NXD_REQUIRE(slot[row] >= 0 && slot[row] < held);
+  return with_format(keys, [&](auto* data) {
+    parallel_for(threads(ranks), batch * heads * tokens, [&](Index query) {
+      const Index from = (slot[query / tokens / heads] * heads + query / tokens % heads) * places * width;
+      recall(q.typed_data() + query * width, data + from, static_cast<decltype(data)>(values.untyped_data()) + from,
+             bias.typed_data() + query * attended, attended, width, out->typed_data() + query * width);
+    });
+  });
+}
+
 Error Sample(F32 logits, S32 history, S32 totals, F32 settings, Result<S32> ids, Result<F32> logprobs,
              std::int32_t ranks) {
   constexpr Index kOutputs = 1 + kTopLogprobs;
@@ -214,6 +233,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(optimum_nxd_attend, Attend,
                                   .Arg<F32>().Arg<F32>().Arg<F32>().Arg<Any>().Arg<Any>().Arg<S32>().Arg<S32>()
                                   .Ret<F32>().Ret<Any>().Ret<Any>()
                                   .NXD_RANKS.Attr<float>("scale").Attr<std::int32_t>("window"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(optimum_nxd_recall, Recall,
+                              Bind().Arg<F32>().Arg<Any>().Arg<Any>().Arg<S32>().Arg<F32>().Ret<F32>().NXD_RANKS);
 XLA_FFI_DEFINE_HANDLER_SYMBOL(optimum_nxd_sample, Sample,
                               Bind().Arg<F32>().Arg<S32>().Arg<S32>().Arg<F32>().Ret<S32>().Ret<F32>().NXD_RANKS);
 XLA_FFI_DEFINE_HANDLER_SYMBOL(optimum_nxd_route, Route,
