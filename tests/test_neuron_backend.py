@@ -119,7 +119,7 @@ def test_the_bare_script_module_is_called_in_its_own_way():
             assert args is None and kwargs is not None and name is not None
             return (kwargs["picks"] + len(name),)
 
-    runner = NeuronRunner(torch.jit.script(Bare()))
+    runner = NeuronRunner(None, torch.jit.script(Bare()))
     assert runner.run(Graph("head", 2), {"picks": torch.tensor([0, 1]).numpy()})[0].tolist() == [7, 8]
 
 

@@ -77,7 +77,7 @@ def test_stop_strings_do_not_depend_on_the_cuts(keep):
 def served_with(template, tokenizer=None):
     tokenizer = tokenizer or tiny.byte_tokenizer()
     tokenizer.chat_template = TEMPLATES[template]
-    engine = SimpleNamespace(vocab=len(tokenizer), length=1000, batch_size=1)
+    engine = SimpleNamespace(vocab=len(tokenizer), length=1000, batch_size=1, continues=True)
     model = SimpleNamespace(
         _exported=SimpleNamespace(engine=engine, checkpoint=SimpleNamespace(generation=None)),
         generation_config=SimpleNamespace(eos_token_id=None),
