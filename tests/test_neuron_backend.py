@@ -75,7 +75,7 @@ def test_another_target_compiles_again_and_says_why(sdk, plug_in, tmp_path, llam
 def test_a_fine_tune_traces_and_compiles_nothing(sdk, plug_in, tmp_path, llama):
     plug_in("inf2.xlarge")
     tiny.export(llama, **SMALL)
-    assert [call[0] for call in sdk] == ["trace"] * 4 + ["compile"]
+    assert [call[0] for call in sdk] == ["trace"] * 5 + ["compile"]
     sdk.clear()
     tuned = tiny.checkpoint(tmp_path / "tuned", "llama", seed=1)
     tiny.assert_matches(tiny.export(tuned, **SMALL), tuned, lengths=[9])

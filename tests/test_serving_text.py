@@ -78,6 +78,7 @@ def served_with(template, tokenizer=None):
     tokenizer = tokenizer or tiny.byte_tokenizer()
     tokenizer.chat_template = TEMPLATES[template]
     engine = SimpleNamespace(vocab=len(tokenizer), length=1000, batch_size=1, continues=True)
+    engine.room = lambda prompt: engine.length - prompt
     model = SimpleNamespace(
         _exported=SimpleNamespace(engine=engine, checkpoint=SimpleNamespace(generation=None)),
         generation_config=SimpleNamespace(eos_token_id=None),
