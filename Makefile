@@ -12,7 +12,7 @@ install: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml constraints/current.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint constraints/current.txt --editable '.[test,test-tools,lint]'
+	$(BIN)/pip install --quiet --constraint constraints/current.txt --editable '.[training,test,test-tools,lint]'
 	touch $@
 
 demo: install

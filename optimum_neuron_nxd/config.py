@@ -1,6 +1,7 @@
 """`NxDNeuronConfig`: everything about an export that is not the model itself."""
 
 import dataclasses
+import math
 import numbers
 from collections.abc import Sequence
 from typing import Any
@@ -50,6 +51,12 @@ def whole_number(name: str, value: Any, lowest: int = 1, highest: int | None = N
         allowed = f"at least {lowest}" if highest is None else f"from {lowest} to {highest}"
         raise InputError(f"{name} must be {allowed}, not {number}.")
     return number
+
+
+def positive_temperature(value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 1e-6 <= float(value) < math.inf:
+        raise InputError(f"temperature must be a number from 1e-06 up, not {value!r}.")
+    return float(value)
 
 
 @dataclasses.dataclass(kw_only=True)

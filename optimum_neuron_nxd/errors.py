@@ -27,3 +27,7 @@ class OverloadedError(NeuronError, RuntimeError):
 
 class MismatchError(NeuronError, RuntimeError):
     """The compiled model disagrees with transformers."""
+
+
+class TrainingError(NeuronError, RuntimeError):
+    """A training run cannot go on."""

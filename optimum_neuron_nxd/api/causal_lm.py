@@ -1,8 +1,6 @@
 """`NeuronModelForCausalLM`."""
 
 import contextlib
-import math
-import numbers
 from typing import Any, NamedTuple
 
 import torch
@@ -11,8 +9,8 @@ from optimum_neuron_nxd.api import drafting, generation, settings
 from optimum_neuron_nxd.api.base import refuse_other_inputs
 from optimum_neuron_nxd.api.generator import GeneratingModel
 from optimum_neuron_nxd.api.inputs import Batch
+from optimum_neuron_nxd.config import positive_temperature
 from optimum_neuron_nxd.engine.request import Request
-from optimum_neuron_nxd.errors import InputError
 
 
 class Scores(NamedTuple):
@@ -51,15 +49,9 @@ class NeuronModelForCausalLM(GeneratingModel):
 
     def score(self, input_ids: Any, attention_mask: Any = None, temperature: float = 1.0) -> Scores:
         """Each token's log-probability after those before it, and the entropy there. Zero for padding and a first."""
-        if (
-            isinstance(temperature, bool)
-            or not isinstance(temperature, numbers.Real)
-            or not 1e-6 <= temperature < math.inf
-        ):
-            raise InputError(f"temperature must be a number from 1e-06 up, not {temperature!r}.")
         batch = Batch.of(input_ids, attention_mask)
         with self._lock:
             self._exported.engine.forget()  # the reader writes over what a slot holds
-            rows = self._exported.reader.score(batch.prompts(), float(temperature))
+            rows = self._exported.reader.score(batch.prompts(), positive_temperature(temperature))
         scored = Batch(batch.ids, batch.mask & (batch.mask.cumsum(1) > 1)).spread(rows)[:, 1:]
         return Scores(scored[..., 0].contiguous(), scored[..., 1].contiguous())

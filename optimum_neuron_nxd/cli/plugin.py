@@ -8,7 +8,8 @@ from optimum.commands.base import BaseOptimumCLICommand, CommandInfo
 from optimum.commands.export.base import ExportCommand
 
 from optimum_neuron_nxd.cli import export
-from optimum_neuron_nxd.cli.main import add_commands, execute
+from optimum_neuron_nxd.cli.main import add_commands
+from optimum_neuron_nxd.report import execute
 
 
 class _Command(BaseOptimumCLICommand):

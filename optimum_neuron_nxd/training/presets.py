@@ -1,0 +1,117 @@
+"""The models that a recipe knows without a checkpoint: Qwen3-Next's sizes, and the tiny preset's made-up things."""
+
+import json
+import random
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from optimum_neuron_nxd.store.atomic import locked, replacing
+
+QWEN3_NEXT = "Qwen/Qwen3-Next-80B-A3B-Instruct"
+TINY = "<tiny>"  # in place of a model's name
+TINY_DATA = "data.jsonl"
+
+QWEN3_NEXT_CONFIG: dict[str, Any] = {
+    "model_type": "qwen3_next",
+    "vocab_size": 151936,
+    "hidden_size": 2048,
+    "intermediate_size": 5120,
+    "num_hidden_layers": 48,
+    "full_attention_interval": 4,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "partial_rotary_factor": 0.25,
+    "linear_conv_kernel_dim": 4,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "num_experts": 512,
+    "num_experts_per_tok": 10,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+    "norm_topk_prob": True,
+    "max_position_embeddings": 262144,
+    "rope_theta": 10000000,
+    "tie_word_embeddings": False,
+    "bos_token_id": 151643,
+    "eos_token_id": 151645,
+}
+
+TINY_SETTINGS: dict[str, Any] = {
+    "pipeline_parallel_size": 1,
+    "expert_parallel_size": 1,
+    "sequence_length": 64,
+    "steps": 20,
+    "global_batch_size": 8,
+    "micro_batch_size": 4,
+    "learning_rate": 5e-3,
+    "warmup_steps": 2,
+    "eval_every": 10,
+    "eval_batches": 1,
+    "save_every": 10,
+}
+_TINY_DENSE = {
+    "model_type": "qwen2",
+    "vocab_size": 258,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "bos_token_id": 0,
+    "eos_token_id": 1,
+}
+_TINY_HYBRID = {
+    **dict.fromkeys(["head_dim", "linear_key_head_dim", "linear_value_head_dim"], 16),
+    **dict.fromkeys(["moe_intermediate_size", "shared_expert_intermediate_size"], 32),
+    "model_type": "qwen3_next",
+    "full_attention_interval": 2,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "num_experts": 8,
+    "num_experts_per_tok": 2,
+}
+_TEMPLATE = (
+    "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
+)
+
+
+def tiny_config(hybrid: bool) -> dict[str, Any]:
+    return _TINY_DENSE | (_TINY_HYBRID if hybrid else {})
+
+
+def write_tiny(folder: Path, hybrid: bool) -> None:
+    """A checkpoint with random weights, a tokenizer of bytes, and sums to learn. The first rank to come writes it."""
+    import transformers
+
+    with locked(folder):
+        if folder.exists():
+            return
+        with replacing(folder) as new, torch.random.fork_rng(devices=[]):
+            torch.manual_seed(0)
+            config = transformers.AutoConfig.for_model(**tiny_config(hybrid))
+            transformers.AutoModelForCausalLM.from_config(config).save_pretrained(new)
+            _byte_tokenizer().save_pretrained(new)
+            numbers = random.Random(0)
+            with (new / TINY_DATA).open("w") as file:
+                for a, b in ((numbers.randrange(30), numbers.randrange(30)) for _ in range(200)):
+                    turns = {"user": f"Add {a} and {b}.", "assistant": f"That is {a + b}."}
+                    messages = [{"role": role, "content": content} for role, content in turns.items()]
+                    print(json.dumps({"messages": messages}), file=file)
+
+
+def _byte_tokenizer() -> Any:
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    symbols = ["<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    inner = Tokenizer(models.BPE({symbol: at for at, symbol in enumerate(symbols)}, []))
+    inner.pre_tokenizer, inner.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    names = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "</s>", "pad_token": "</s>"}
+    return PreTrainedTokenizerFast(tokenizer_object=inner, chat_template=_TEMPLATE, **names)

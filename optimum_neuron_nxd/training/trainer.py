@@ -1,0 +1,144 @@
+"""Running a recipe."""
+
+import dataclasses
+import functools
+import math
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from optimum_neuron_nxd.checkpoint.checkpoint import Checkpoint
+from optimum_neuron_nxd.checkpoint.source import ADAPTER_CONFIG, Source
+from optimum_neuron_nxd.errors import InputError, TrainingError
+from optimum_neuron_nxd.files import json_bytes
+from optimum_neuron_nxd.report import logger
+from optimum_neuron_nxd.training import preparing, resuming, saving
+from optimum_neuron_nxd.training.journal import Journal
+from optimum_neuron_nxd.training.layout import launched_processes
+from optimum_neuron_nxd.training.model import ParallelModel
+from optimum_neuron_nxd.training.outputs import Outputs
+from optimum_neuron_nxd.training.recipes import Recipe
+from optimum_neuron_nxd.training.weights import generator_for
+
+# With other values of these, a checkpoint would belong to another run.
+_DEFINING = ("recipe", "model", "seed", "global_batch_size", "sequence_length", "mtp_layers")
+_DEFINING_LORA = ("lora_rank", "lora_alpha", "lora_targets")
+
+
+def train(recipe: Recipe) -> Path:
+    """Run `recipe`, or resume it from its last checkpoint. Every rank calls this. Returns the final model's folder."""
+    if not isinstance(recipe, Recipe):
+        raise InputError("train takes a recipe, such as Sft(model=..., data=..., output_dir=...).")
+    layout = recipe.layout(launched_processes() or 1)
+    blueprint = preparing.outline(recipe, layout)
+    if recipe.output_dir is None:
+        raise InputError("Say where the run is to be kept, with --output_dir.")
+    home = Path(recipe.output_dir).expanduser()
+    settings = {"recipe": recipe.name} | dataclasses.asdict(recipe) | {"output_dir": None}
+    last, done = _last_checkpoint(home, recipe, settings)
+    blueprint, source, batches = preparing.prepare(recipe, blueprint, home)
+
+    sizes = None if recipe.packing else recipe.micro_batch_size, recipe.micro_batch_size * recipe.sequence_length
+    balance = preparing.balance_coefficient(recipe, blueprint)
+    model = ParallelModel(blueprint, layout, *sizes, recipe.dtype, recipe.recompute, balance, recipe.seed)
+    betas, groups = (recipe.adam_beta1, recipe.adam_beta2), model.parameter_groups(recipe.weight_decay)
+    # A stage may have nothing to train, and an optimizer wants at least an empty group.
+    optimizer = torch.optim.AdamW(groups or [{"params": []}], betas=betas, eps=recipe.adam_epsilon, fused=True)
+    if last is not None:
+        resuming.load(last, model, optimizer)
+        logger.info(f"Resuming after step {done}, from {last}")
+    journal = Journal(home, recipe, done)
+
+    for step in range(done + 1, recipe.steps + 1):
+        started, batch = time.perf_counter(), batches.at(step)
+        results = _step(model, optimizer, recipe, step, batch)
+        results["tokens_per_second"] = int(batch["attention_mask"].sum()) / (time.perf_counter() - started)
+        if batches.validation and (step % recipe.eval_every == 0 or step == recipe.steps):
+            counts = [sum(int(batch["learnt"].sum()) for batch in batches.validation)]
+            loss = functools.partial(_loss, counts, 0.0)
+            results["validation_loss"] = sum(model.evaluate(batch, loss)["loss"] for batch in batches.validation)
+        journal.note(step, results)
+        if recipe.save_every and (step % recipe.save_every == 0 or step == recipe.steps):
+            resuming.save(home / "checkpoints", step, settings, model, optimizer, recipe.keep_checkpoints)
+
+    if blueprint.lora is None:
+        model.save_pretrained(home / "final")
+    else:
+        assert source is not None
+        _save_with_adapter(model, source, home)
+    logger.info(f"The model is in {home / 'final'}")
+    return home / "final"
+
+
+def _step(
+    model: ParallelModel, optimizer: Any, recipe: Recipe, step: int, batch: dict[str, Tensor]
+) -> dict[str, float]:
+    # For dropout, so that a resumed run draws what the first would have.
+    torch.manual_seed(generator_for(recipe.seed, step, model._meshes.dp.get_local_rank()).initial_seed())
+    counts = [int(batch["learnt"][:, 1 + depth :].sum()) for depth in range(1 + getattr(recipe, "mtp_layers", 0))]
+    losses = model.forward_backward(batch, functools.partial(_loss, counts, getattr(recipe, "mtp_loss_scale", 0.0)))
+    norm, rate = model.clip_grad_norm_(recipe.max_grad_norm), recipe.rate_at(step)
+    if not math.isfinite(norm):
+        raise TrainingError(
+            f"The gradient's norm is {norm} in step {step}, so training stops before it spoils the weights. Run again "
+            "with a lower learning_rate, which resumes from the last checkpoint if there is one."
+        )
+    for group in optimizer.param_groups:
+        group["lr"] = rate
+    optimizer.step()
+    optimizer.zero_grad()
+    others = {f"{name}_loss": losses[name] for name in ("mtp", "balance") if name in losses}
+    return {"loss": losses["next"], **others, "grad_norm": norm, "learning_rate": rate}
+
+
+def _loss(counts: list[int], mtp_scale: float, outputs: Outputs, rows: dict[str, Any]) -> dict[str, Tensor]:
+    """Divided by the counts of the whole batch: a mean of means would weigh short answers more."""
+    learnt = rows["learnt"][:, 1:]
+    losses = {"next": -(outputs.logprobs * learnt).sum() / counts[0]}
+    if len(counts) > 1:
+        pairs = zip(outputs._further_logprobs(), counts[1:], strict=True)
+        means = [-(logprobs * learnt).sum() / max(count, 1) for logprobs, count in pairs]
+        losses["mtp"] = mtp_scale * torch.stack(means).mean()
+    return losses
+
+
+def _last_checkpoint(home: Path, recipe: Recipe, settings: dict[str, Any]) -> tuple[Path | None, int]:
+    if home.exists() and not home.is_dir():
+        raise InputError(f"The output_dir {home} is a file. Give a folder.")
+    if not (saved := resuming.saved_steps(home / "checkpoints")):
+        if (home / "final").exists():
+            raise InputError(
+                f"{home} holds a finished run that has no checkpoint to go on from. Give a new output_dir."
+            )
+        return None, 0
+    record = resuming.read_record(saved[-1])
+    for name in (*_DEFINING, *_DEFINING_LORA):
+        before, now = record["settings"].get(name), settings.get(name)
+        if before != (list(now) if isinstance(now, tuple) else now):
+            raise InputError(f"{home} holds a run whose {name} is {before}, and not {now}. Give a new output_dir.")
+    if record["step"] > recipe.steps:
+        raise InputError(f"{home} is at step {record['step']} already. Raise steps, or give a new output_dir.")
+    if record["settings"].get("data") != list(recipe.data):
+        logger.warning(f"The run in {home} had other data until step {record['step']}.")
+    return saved[-1], record["step"]
+
+
+def _save_with_adapter(model: ParallelModel, base: Source, home: Path) -> None:
+    """peft's own folder, and the model that merging it gives."""
+    blueprint, adapter = model._blueprint, home / "adapter"
+    assert blueprint.lora is not None
+    origin = {"base_model_name_or_path": str(base.local or base.name), "revision": base.commit}
+    settings = {"peft_type": "LORA", "task_type": "CAUSAL_LM", **origin, **blueprint.lora}
+    trained = model._whole(dict(model.named_parameters()), torch.float32)
+    renamed = ((f"base_model.model.{name.replace('.default.', '.')}", tensor) for name, tensor in trained)
+    saving.write_checkpoint(adapter, {ADAPTER_CONFIG: json_bytes(settings)}, renamed, "adapter_model.safetensors")
+
+    def merged() -> Any:
+        if torch.distributed.get_rank() == 0:
+            for name, stored in Checkpoint.open(Source(adapter)).tensors.items():
+                yield name, stored.load().to(model._dtype)
+
+    saving.write_checkpoint(home / "final", saving.companions_of(blueprint, model._dtype), merged())

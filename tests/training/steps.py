@@ -1,0 +1,72 @@
+"""A few steps of training, as each rank makes them. Run as a module, it does so for a list of cases."""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+
+from optimum_neuron_nxd.training import parallelize
+from optimum_neuron_nxd.training.blueprint import Blueprint
+from optimum_neuron_nxd.training.layout import Layout, launched_processes
+from optimum_neuron_nxd.training.model import ParallelModel
+
+# Each step has other lengths and another number of rows, and the last has fewer rows than there are ranks.
+LENGTHS = [(13, 4, 9, 2, 17, 6, 8), (5, 21, 3), (11,)]
+TEMPERATURE, RATE, CLIP = 0.8, 0.05, 0.5
+
+
+def batch_at(step):
+    """Padded on either side, with answers of unequal lengths."""
+    lengths, random = LENGTHS[step], torch.Generator().manual_seed(step)
+    ids = torch.randint(3, 259, (len(lengths), max(lengths) + 1), generator=random)
+    mask, answer = torch.zeros(2, *ids.shape, dtype=torch.long)
+    for row, length in enumerate(lengths):
+        end = ids.shape[1] if row % 2 else length
+        mask[row, end - length : end], answer[row, end - 1 - row % (length - 1) : end] = 1, 1
+    weights = answer * torch.rand(ids.shape, generator=random) / answer.sum()
+    return {"input_ids": ids, "attention_mask": mask, "weights": weights}
+
+
+def loss(kind, outputs, rows):
+    weights = rows["weights"]
+    if kind == "critic":
+        return (weights * (outputs.values - 1) ** 2).sum()
+    if kind == "logits":
+        return (weights * outputs.logits.sin().mean(2)).sum()
+    parts = {"policy": -(weights[:, 1:] * (outputs.logprobs + 0.3 * outputs.entropy)).sum()}
+    if kind == "mtp":
+        parts["mtp"] = -sum((weights[:, 1:] * logprobs).sum() for logprobs in outputs._further_logprobs())
+    return parts
+
+
+def run(folder, kind, options):
+    if kind == "mtp":
+        sizes = {"pp": options.get("pipeline_parallel_size", 1), "ep": options.get("expert_parallel_size", 1)}
+        blueprint, layout = Blueprint.of(folder, mtp_layers=2), Layout(launched_processes() or 1, **sizes)
+        model = ParallelModel(blueprint, layout, 2, 48, "fp32", options.get("recompute", ()), 1.0, 0)
+    else:
+        model = parallelize(folder, role="critic" if kind == "critic" else "actor", dtype="fp32", **options)
+    optimizer, results = torch.optim.SGD(model.parameter_groups(), lr=RATE), []
+    for step in range(len(LENGTHS)):
+        batch = batch_at(step)
+        # Twice, so that gradients add up, and with a pass between that must change nothing.
+        half = batch | {"weights": batch["weights"] / 2}
+        losses = model.forward_backward(half, lambda *given: loss(kind, *given), TEMPERATURE)
+        logits = model(batch["input_ids"], attention_mask=batch["attention_mask"]).logits
+        model.forward_backward(half, lambda *given: loss(kind, *given), TEMPERATURE)
+        gradients = dict(model._whole({name: p.grad for name, p in model.named_parameters()}, torch.float32))
+        norm = model.clip_grad_norm_(CLIP)
+        results.append({"losses": losses, "gradients": gradients, "norm": norm, "logits": logits})
+        optimizer.step()
+        optimizer.zero_grad()
+    return results
+
+
+if __name__ == "__main__":
+    home = Path(sys.argv[1])
+    for name, case in json.loads((home / "cases.json").read_text()).items():
+        print(f"Case {name}", file=sys.stderr)
+        results = run(*case)
+        if torch.distributed.get_rank() == torch.distributed.get_world_size() - 1:
+            torch.save(results, home / f"{name}.pt")
