@@ -52,3 +52,4 @@ bench: bench-peer
 	$(BIN)/python benchmarks/t5.py
 	$(BIN)/python benchmarks/experts.py
 	$(BIN)/python benchmarks/scoring.py
+	$(BIN)/python benchmarks/training.py

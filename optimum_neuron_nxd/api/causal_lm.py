@@ -1,7 +1,7 @@
 """`NeuronModelForCausalLM`."""
 
 import contextlib
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -10,6 +10,7 @@ from optimum_neuron_nxd.api.base import refuse_other_inputs
 from optimum_neuron_nxd.api.generator import GeneratingModel
 from optimum_neuron_nxd.api.inputs import Batch
 from optimum_neuron_nxd.config import positive_temperature
+from optimum_neuron_nxd.engine.reader import Reader
 from optimum_neuron_nxd.engine.request import Request
 
 
@@ -52,6 +53,6 @@ class NeuronModelForCausalLM(GeneratingModel):
         batch = Batch.of(input_ids, attention_mask)
         with self._lock:
             self._exported.engine.forget()  # the reader writes over what a slot holds
-            rows = self._exported.reader.score(batch.prompts(), positive_temperature(temperature))
+            rows = cast(Reader, self._exported.reader).score(batch.prompts(), positive_temperature(temperature))
         scored = Batch(batch.ids, batch.mask & (batch.mask.cumsum(1) > 1)).spread(rows)[:, 1:]
         return Scores(scored[..., 0].contiguous(), scored[..., 1].contiguous())

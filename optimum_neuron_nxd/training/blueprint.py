@@ -40,7 +40,7 @@ class Blueprint:
         if isinstance(model, str | os.PathLike):
             source = Source(model)
             return cls(read_config(source), **settings).starting_from(source)
-        if not (isinstance(model, nn.Module) and hasattr(model, "config")):
+        if not all(hasattr(model, name) for name in ("config", "state_dict")):
             raise InputError("The model must be a checkpoint's folder or Hub id, or a model of transformers.")
         raw = json.loads(model.config.to_json_string(use_diff=False)) | {"architectures": [type(model).__name__]}
         tensors = {name: Stored(tuple(x.shape), x.dtype, x.detach) for name, x in model.state_dict().items()}
@@ -108,7 +108,7 @@ class Blueprint:
         return model
 
 
-def _on_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter:
+def _on_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> Any:
     return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
 

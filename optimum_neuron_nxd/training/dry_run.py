@@ -12,7 +12,7 @@ from optimum_neuron_nxd.training.stage import Stage
 from optimum_neuron_nxd.training.weights import is_stack
 
 _SAVED_BY_A_NORM = 8  # bytes for each value: its input in float32, and that normalised
-_LOGIT_COPIES = 3  # in float32: the logits, their logarithms, and a gradient
+_LOGIT_COPIES = 2  # in float32: the logits and their gradient
 
 
 @dataclasses.dataclass

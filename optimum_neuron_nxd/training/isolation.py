@@ -37,11 +37,13 @@ def _attend(
 ) -> tuple[Tensor, None]:
     """q, k, v: [1, heads, tokens, dim]. Returns [1, tokens, heads, dim]. No work is spent between sequences."""
     results = []
-    for parts in zip(*(x.split(list(sequence_lengths), dim=2) for x in (q, k, v)), strict=True):
-        mask, length = None, parts[0].shape[2]
+    for query, key, value in zip(*(x.split(list(sequence_lengths), dim=2) for x in (q, k, v)), strict=True):
+        mask, length = None, query.shape[2]
         if sliding_window and sliding_window < length:
             mask = torch.ones(length, length, dtype=torch.bool, device=q.device).tril().triu(1 - sliding_window)
-        mixed = F.scaled_dot_product_attention(*parts, mask, dropout, mask is None, scale=scaling, enable_gqa=True)
+        mixed = F.scaled_dot_product_attention(
+            query, key, value, mask, dropout, mask is None, scale=scaling, enable_gqa=True
+        )
         results.append(mixed.transpose(1, 2))
     return torch.cat(results, dim=1), None
 

@@ -25,8 +25,18 @@ class Runner:
 
     def run(self, work: Pass, backward: bool) -> None:
         """With `backward`, adds to the gradients."""
-        if backward and self._table is not None and self.holds_a_copy:
-            self._table.grad = None  # the first stage holds the sum so far, which must count once
+        # Set aside, since a schedule drops all gradients when it starts afresh, and the table's must be summed once.
+        parameters = [p for stage in self._stages.values() for p in stage.parameters()] * (self._layout.pp > 1)
+        earlier = {parameter: parameter.grad for parameter in parameters if parameter.grad is not None}
+        for parameter in earlier:
+            parameter.grad = None
+        try:
+            self._run(work, backward)
+        finally:
+            for parameter, gradient in earlier.items():
+                parameter.grad = gradient if parameter.grad is None else gradient.add_(parameter.grad)
+
+    def _run(self, work: Pass, backward: bool) -> None:
         for stage in self._stages.values():
             stage.work = work
         try:

@@ -110,7 +110,7 @@ class Sharder:
         between, mesh = self._between, self.meshes.tp
         stage.split = mesh, between
         if stage.model.embed_tokens is not None:
-            style = RowwiseParallel(input_layouts=Replicate(), output_layouts=between, use_local_output=False)
+            style = RowwiseParallel(input_layouts=Replicate(), output_layouts=between)
             parallelize_module(stage.model.embed_tokens, mesh, style, src_data_rank=None)
         if stage.lm_head is not None:
             head = ColwiseParallel(input_layouts=between, use_local_output=False)

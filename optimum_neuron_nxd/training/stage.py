@@ -75,7 +75,7 @@ class Stage(nn.Module):
         assert self.work is not None
         work, micro = self.work, self.work.micro_batches[int(ticket)]
         self._imbalances = imbalances = [] if balance is None else [balance[0]]
-        hidden = self.model.embed_tokens(micro.ids[None]) if self.first else self._unpadded(carried, len(micro.ids))
+        hidden = self._entering(self.model.embed_tokens(micro.ids[None]) if self.first else carried, len(micro.ids))
         if torch.is_grad_enabled() and not hidden.requires_grad:  # a frozen table; a schedule still expects gradients
             hidden.requires_grad_()
         context = {"position_ids": micro.positions[None], "sequence_lengths": micro.lengths}
@@ -92,7 +92,8 @@ class Stage(nn.Module):
         work.balance = work.balance + weighted.detach()
         return loss.float() * micro.live + weighted
 
-    def _unpadded(self, carried: Tensor, tokens: int) -> Tensor:
+    def _entering(self, carried: Tensor, tokens: int) -> Tensor:
+        """From this rank's part of the states, perhaps padded. On the way back, this sums any partial gradients."""
         if self.split is None:
             return carried[:, :tokens]
         mesh, placement = self.split

@@ -67,12 +67,20 @@ def checkpoints(tmp_path_factory):
     def made(name):
         (family, *extra), folder = name.split(), tmp_path_factory.mktemp("model")
         critic = {"auto": transformers.AutoModelForTokenClassification, "num_labels": 1} if "critic" in extra else {}
-        if "mtp" not in extra:
-            return tiny.checkpoint(folder, family, **settings_of(family), **critic).folder
-        checkpoint = tiny.checkpoint(folder, family, **settings_of(family) | {"tie_word_embeddings": False})
-        return checkpoint.edit_weights(add_mtp).folder
+        untied = {"tie_word_embeddings": False} if "mtp" in extra else {}
+        checkpoint = tiny.checkpoint(folder, family, **settings_of(family) | untied, **critic)
+        if family.startswith(("qwen3_next", "qwen3_5")):
+            checkpoint.edit_weights(centre_norms)
+        return (checkpoint.edit_weights(add_mtp) if "mtp" in extra else checkpoint).folder
 
     return made
+
+
+def centre_norms(tensors):
+    """These norms add 1 themselves. With a gain of 2 in each, float32's own rounding would exceed the tolerance."""
+    for name in tensors:
+        if "norm" in name and "linear_attn" not in name:
+            tensors[name] -= 1
 
 
 def add_mtp(tensors):

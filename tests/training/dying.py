@@ -1,0 +1,17 @@
+"""The training command, whose ranks are killed in their second save: after the tensors, and before the metadata."""
+
+import os
+import signal
+
+from optimum_neuron_nxd.training import command, resuming
+
+if __name__ == "__main__":
+    finish, saves = resuming._Writer.finish, []
+
+    def dying(*given, **options):
+        if saves:
+            os.kill(os.getpid(), signal.SIGKILL)
+        saves.append(finish(*given, **options))
+
+    resuming._Writer.finish = dying
+    command.main()

@@ -1,0 +1,129 @@
+"""Reading training data, and drawing batches from it."""
+
+import collections
+import json
+
+import pytest
+import transformers
+
+from optimum_neuron_nxd import NeuronError
+from optimum_neuron_nxd.training import Qwen3NextPretrain, Sft, data
+from optimum_neuron_nxd.training.examples import example_of
+from tests import tiny
+
+# Like Qwen3's, it gives only the last answer a place for reasoning.
+REWRITING = (
+    "{% for m in messages %}<s>{{ m.role }}:{% if loop.last and m.role == 'assistant' %}[]{% endif %}{{ m.content }}"
+    "</s>\n{% endfor %}{% if add_generation_prompt %}<s>assistant:{% endif %}"
+)
+CHAT = [{"role": role, "content": "yes"} for role in ("system", "user", "assistant", "user", "assistant")]
+GOOD = '{"prompt": "a", "completion": "b"}'
+
+
+@pytest.fixture
+def tokenizer():
+    return tiny.byte_tokenizer()
+
+
+def marked(example, tokenizer):
+    """Its text, with what is learnt in capitals."""
+    pieces = (tokenizer.decode([token]) for token in example.tokens)
+    return "".join(piece.upper() if learnt else piece for piece, learnt in zip(pieces, example.learnt, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("record", "text"),
+    [
+        ({"messages": CHAT}, "<s>system:yes</s><s>user:yes</s><s>assistant:YES</S><s>user:yes</s><s>assistant:YES</S>"),
+        ({"context": "c", "question": "q", "answers": {"text": ["a", "b"]}}, "Context: c Question: q Answer: A</S>"),
+        ({"question": "q", "answers": [{"text": "a"}]}, "Question: q Answer: A</S>"),
+        ({"question": "q", "answers": {"text": []}}, "Question: q Answer:</S>"),
+        ({"input": "x:", "output": "y"}, "x:Y</S>"),
+    ],
+)
+def test_only_answers_are_learnt(tokenizer, record, text):
+    assert marked(example_of(record, tokenizer), tokenizer) == text
+
+
+def test_a_template_that_rewrites_earlier_turns(tokenizer):
+    tokenizer.chat_template = REWRITING
+    example = example_of({"messages": CHAT}, tokenizer)
+    assert tokenizer.decode(example.tokens[example.learnt]) == "yes</s>[]yes</s>"
+
+
+def test_a_real_template(smol):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(smol)
+    example = example_of({"messages": CHAT[1:]}, tokenizer)
+    assert tokenizer.decode(example.tokens[example.learnt]) == "yes<|im_end|>" * 2
+
+
+def answers(tmp_path, tokenizer, content, **settings):
+    (tmp_path / "my data é.jsonl").write_bytes(content if isinstance(content, bytes) else content.encode())
+    return data.answers(Sft(data=[tmp_path / "my data é.jsonl"], **settings), tokenizer, tiny.VOCAB)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_marks_line_ends_blank_lines_and_nulls(tmp_path, tokenizer, encoding):
+    lines = [GOOD, "", " ", '{"messages": null, "prompt": "c\u2028", "completion": "d"}']
+    clean = answers(tmp_path, tokenizer, f'{GOOD}\n{{"prompt": "c\u2028", "completion": "d"}}').at(1)
+    other = answers(tmp_path, tokenizer, "\r\n".join(lines).encode(encoding)).at(1)
+    assert all(clean[name].equal(other[name]) for name in clean)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (b'{"prompt": "a"', "not valid JSON"),
+        (b"[1]", "holds a list"),
+        (b'{"prompt": "a"}', "completion is missing"),
+        (b'{"prompt": 1, "completion": "b"}', "prompt must be text"),
+        (b'{"text": "a"}', "expected messages"),
+        (b'{"question": "q"}', "answers must be text"),
+        (b'{"messages": [{"role": "user", "content": "a"}]}', "no answer"),
+        (b'{"messages": [{"role": "bot", "content": "a"}]}', "each with a role"),
+        (b'{"prompt": "\xe9", "completion": "b"}', "not valid UTF-8"),
+        (b'{"prompt": "\\ud800", "completion": "b"}', "not valid UTF-8"),
+    ],
+)
+def test_a_bad_line_is_named(tmp_path, tokenizer, line, message):
+    with pytest.raises(NeuronError, match=rf"my data é\.jsonl, line 3: .*{message}"):
+        answers(tmp_path, tokenizer, f"{GOOD}\n\n".encode() + line)
+
+
+def test_long_examples_are_cut_with_a_notice(tmp_path, tokenizer, caplog):
+    pairs = [("a", "b"), ("a", "b" * 9), ("a" * 9, "b")]
+    content = "\n".join(json.dumps({"prompt": prompt, "completion": answer}) for prompt, answer in pairs)
+    batch = answers(tmp_path, tokenizer, content, sequence_length=5, global_batch_size=2).at(1)
+    assert sorted(batch["learnt"].sum(1).tolist()) == [2, 4]
+    assert "2 examples, the first on line 2, are cut" in caplog.text
+
+
+def test_each_epoch_has_every_example_once_and_none_that_is_held_out(tmp_path, tokenizer):
+    content = "\n".join(json.dumps({"prompt": f"{number:02}", "completion": "b"}) for number in range(42))
+    batches = answers(tmp_path, tokenizer, content, global_batch_size=8)
+
+    def prompts(some):
+        return [tokenizer.decode(row[:2]) for batch in some for row in batch["input_ids"]]
+
+    first, second = (prompts(map(batches.at, range(start, start + 5))) for start in (1, 6))
+    assert sorted(first + prompts(batches.validation)) == [f"{number:02}" for number in range(42)]
+    assert sorted(first) == sorted(second)
+    assert first != second
+
+
+def test_a_blend_follows_its_weights(tmp_path, tokenizer):
+    (tmp_path / "a.txt").write_text("a" * 4000)
+    (tmp_path / "b.jsonl").write_text(f"{json.dumps({'text': 'b' * 99})}\n" * 10)
+
+    def share_of_a(*entries):
+        recipe = Qwen3NextPretrain(data=entries, sequence_length=8, steps=20)
+        batches = data.blend(recipe, tokenizer, tiny.VOCAB, tmp_path / "tokens")
+        seen = collections.Counter(
+            tokenizer.decode(row[1]) for n in range(20) for row in batches.at(n + 1)["input_ids"]
+        )
+        return seen["a"] / seen.total()
+
+    assert share_of_a(f"1:{tmp_path}/a.txt", f"3:{tmp_path}/b.jsonl") == pytest.approx(0.25, abs=0.04)
+    assert share_of_a(tmp_path / "a.txt", tmp_path / "b.jsonl") == pytest.approx(0.8, abs=0.04)
+    with pytest.raises(NeuronError, match="a weight for every data file"):
+        share_of_a(f"1:{tmp_path}/a.txt", tmp_path / "b.jsonl")
