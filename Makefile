@@ -53,3 +53,4 @@ bench: bench-peer
 	$(BIN)/python benchmarks/experts.py
 	$(BIN)/python benchmarks/scoring.py
 	$(BIN)/python benchmarks/training.py
+	$(BIN)/python benchmarks/startup.py
