@@ -3,6 +3,7 @@
 import argparse
 import logging
 import os
+import re
 import sys
 from collections.abc import Callable, Collection, Iterable
 from typing import TypeVar
@@ -12,6 +13,22 @@ from optimum_neuron_nxd.errors import NeuronError
 logger = logging.getLogger("optimum_neuron_nxd")
 
 Item = TypeVar("Item")
+
+# Line ends, a terminal's escapes, and the marks that reorder text.
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+
+
+def one_line(text: str) -> str:
+    """Messages quote names from other people's files, which must not forge a line of the log or steer a terminal."""
+    return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
+
+
+def _as_one_line(record: logging.LogRecord) -> bool:
+    record.msg, record.args = one_line(record.getMessage()), ()
+    return True
+
+
+logger.addFilter(_as_one_line)
 
 
 def progress(items: Collection[Item], doing: str) -> Iterable[Item]:
@@ -36,7 +53,13 @@ def execute(command: Callable[[argparse.Namespace], None], args: argparse.Namesp
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         raise SystemExit(141) from None
     except (NeuronError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {one_line(str(error))}", file=sys.stderr)
+        raise SystemExit(1) from None
+    except MemoryError:
+        print(
+            "error: Out of host memory. Lower the batch size or the sequence length, or use a larger host.",
+            file=sys.stderr,
+        )
         raise SystemExit(1) from None
     except KeyboardInterrupt:
         raise SystemExit(130) from None

@@ -1,4 +1,7 @@
-"""Writing a folder so that, whenever the writer dies, the old folder or the new one is there whole, or neither."""
+"""Writing a folder so that, whenever the writer dies, the old folder or the new one is there whole.
+
+Between two renames neither has the folder's name, and the next writer then gives it back to the old one.
+"""
 
 import contextlib
 import errno
@@ -9,6 +12,10 @@ import shutil
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
+
+from optimum_neuron_nxd.report import logger
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @contextlib.contextmanager
@@ -22,7 +29,12 @@ def locked(target: Path, wait: bool = True) -> Iterator[None]:
     while True:
         with path.open("a") as file:
             try:
-                fcntl.flock(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                if not wait:
+                    raise
+                logger.info(f"Waiting for another process, which is writing {target}")
+                fcntl.flock(file, fcntl.LOCK_EX)
             except OSError as error:
                 if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):  # some mounts have no locks
                     raise
@@ -39,10 +51,17 @@ def locked(target: Path, wait: bool = True) -> Iterator[None]:
 def replacing(target: Path) -> Iterator[Path]:
     """An empty folder beside `target`, which takes its place at the end. The caller holds `locked(target)`."""
     prefix = f".{target.name}.partial-"
-    for abandoned in target.parent.glob(f"{glob.escape(prefix)}*"):
-        with contextlib.suppress(OSError):
-            remove(abandoned)
-    new, old = (target.with_name(prefix + uuid.uuid4().hex[:8]) for _ in range(2))
+    new, old = target.with_name(prefix + uuid.uuid4().hex[:8]), target.with_name(f"{prefix}old")
+
+    def tidy() -> None:
+        if os.path.lexists(old):
+            # It may hold the only copy of a user's files. Under this name it is always whole.
+            old.rename(target.with_name(prefix + uuid.uuid4().hex[:8]) if os.path.lexists(target) else target)
+        for leftover in target.parent.glob(f"{glob.escape(prefix)}*"):
+            with contextlib.suppress(OSError):
+                remove(leftover)
+
+    tidy()
     new.mkdir()
     try:
         yield new
@@ -50,11 +69,21 @@ def replacing(target: Path) -> Iterator[Path]:
             target.rename(old)
         new.rename(target)
     finally:
-        if old.exists() and not target.exists():
-            old.rename(target)
-        for leftover in (new, old):
-            with contextlib.suppress(OSError):
-                remove(leftover)
+        tidy()
+
+
+@contextlib.contextmanager
+def explaining(place: str, fix: str) -> Iterator[None]:
+    """A failed write often names no file, or a temporary one, so say which disk it was."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (None, *_NO_ROOM, errno.EACCES, errno.EPERM, errno.EROFS):
+            raise
+        named = f": {error.filename}" if error.filename and error.errno not in _NO_ROOM else ""
+        explained = type(error)(f"Cannot write {place} ({error.strerror or error}{named}). {fix}")
+        explained.errno = error.errno
+        raise explained from error
 
 
 def remove(path: Path) -> None:

@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from optimum_neuron_nxd.backends.protocol import Backend
-from optimum_neuron_nxd.files import cache_root, digest, scratch_folder, user_cache
+from optimum_neuron_nxd.files import CACHE_VARIABLE, cache_root, digest, scratch_folder, user_cache
 from optimum_neuron_nxd.plan.program import Program
 from optimum_neuron_nxd.report import logger
 from optimum_neuron_nxd.store import compiled
-from optimum_neuron_nxd.store.atomic import locked, replacing
+from optimum_neuron_nxd.store.atomic import explaining, locked, replacing
 from optimum_neuron_nxd.store.identity import identity
 from optimum_neuron_nxd.store.inventory import GRAPHS, entries
 
@@ -37,7 +37,10 @@ def graphs_for(program: Program, backend: Backend, shipped: Path | None = None, 
         return entry
 
     entry = (user_cache(GRAPHS) if use_cache else scratch_folder()) / key
-    with locked(entry):  # a second export of the same model waits, and then finds it
+    variable = CACHE_VARIABLE if entry.is_relative_to(cache_root()) else "TMPDIR"
+    fix = f"Free some space, as `optimum-cli neuron cache clean --all` does, or set {variable} to another folder."
+    # A second export of the same model waits for the lock, and then finds the entry.
+    with explaining(f"the compiled graphs to {entry.parent}", fix), locked(entry):
         if not compiled.objections(entry, wanted):
             logger.info(found)
             return entry

@@ -20,7 +20,7 @@ from optimum_neuron_nxd.errors import CheckpointError, InputError
 from optimum_neuron_nxd.files import read_json, write_json
 from optimum_neuron_nxd.report import logger, progress
 from optimum_neuron_nxd.store import compiled
-from optimum_neuron_nxd.store.atomic import locked, replacing
+from optimum_neuron_nxd.store.atomic import explaining, locked, replacing
 from optimum_neuron_nxd.store.upload import Destination, upload
 
 FORMAT_VERSION = 1
@@ -67,7 +67,8 @@ def check_target(directory: str | os.PathLike[str]) -> Path:
 
 def write(target: Path, checkpoint: Checkpoint, neuron_config: NxDNeuronConfig, graphs: Sequence[Path]) -> None:
     """`graphs` are folders of compiled graphs. Of those for one back end and target, the first whole one is kept."""
-    with locked(target), replacing(check_target(target)) as folder:
+    fix = "What was there is unchanged. Give a folder that is writable, on a disk with room for the whole export."
+    with explaining(f"the export to {target}", fix), locked(target), replacing(check_target(target)) as folder:
         write_companions(folder, checkpoint.companions)
         stamp = {"format_version": FORMAT_VERSION, "exported_with": __version__}
         write_json(folder / NEURON_CONFIG, stamp | neuron_config.to_dict())
@@ -133,7 +134,7 @@ def _write_weights(folder: Path, tensors: Mapping[str, Stored], config: NxDNeuro
         try:
             save_file(content, folder / file, {"format": "pt"})
         except SafetensorError as error:
-            raise OSError(f"Cannot write the weights to {folder.parent}: {error}") from error
+            raise OSError(str(error)) from error
         shutil.copymode(folder / NEURON_CONFIG, folder / file)  # safetensors writes files for their owner alone
         homes |= dict.fromkeys(content, file)
         del content

@@ -62,9 +62,11 @@ def _load() -> ctypes.CDLL | None:
 
 
 def _build(folder: Path, stem: str) -> Path:
-    chosen = (
-        shlex.split(os.environ.get("CXX", "")) or [name for name in ("c++", "g++", "clang++") if shutil.which(name)][:1]
-    )
+    try:
+        named = shlex.split(os.environ.get("CXX", ""))
+    except ValueError:
+        raise OSError("CXX has an unclosed quote. Mend it or unset it.") from None
+    chosen = named or [name for name in ("c++", "g++", "clang++") if shutil.which(name)][:1]
     if not chosen or not shutil.which(chosen[0]):
         raise OSError("no C++ compiler was found. Install g++ or clang, or name one in CXX.")
     logger.info("Building the CPU kernels (once)")
