@@ -19,6 +19,8 @@ from optimum_neuron_nxd.export.divergence import first_divergence
 from optimum_neuron_nxd.export.exported import Exported
 from optimum_neuron_nxd.export.reference import NoReferenceError, load_reference, require_reference
 from optimum_neuron_nxd.export.trials import Generation, Trial, all_trials, short_request
+from optimum_neuron_nxd.plan.fit import check_possible
+from optimum_neuron_nxd.plan.memory import RUNTIME, Memory
 from optimum_neuron_nxd.plan.program import Program
 from optimum_neuron_nxd.report import progress
 
@@ -34,6 +36,7 @@ class Report:
 
 def check(program: Program, source: Source | None, atol: float | None = None, dump: Path | None = None) -> Report:
     """With no `source` of weights, the graphs are only audited."""
+    check_possible(program)
     stage = stage_for(program)
     if dump is not None:
         if not isinstance(stage, TorchXlaStage):
@@ -82,8 +85,9 @@ def _dump(program: Program, stage: TorchXlaStage, lowered: set[str], directory: 
 
 def _compare(program: Program, checkpoint: Checkpoint, stage: Stage, atol: float | None, report: Report) -> None:
     share = tolerance_on_neuron(program.neuron_config)
+    memory = Memory.of(program, program.build())
     try:
-        require_reference(program, checkpoint)
+        require_reference(program, checkpoint, memory.ranks * (memory.state + memory.scratch - RUNTIME))
         reference = load_reference(program, checkpoint)
     except NoReferenceError as reason:
         report.not_done.append(f"The graphs were not compared with transformers: {reason}.")

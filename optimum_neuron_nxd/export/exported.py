@@ -21,7 +21,7 @@ from optimum_neuron_nxd.errors import CheckpointError, InputError
 from optimum_neuron_nxd.export import migration
 from optimum_neuron_nxd.files import json_bytes
 from optimum_neuron_nxd.plan.encoders import EncoderProgram
-from optimum_neuron_nxd.plan.fit import check_fit
+from optimum_neuron_nxd.plan.fit import check_fit, check_fit_on_cpu, check_possible
 from optimum_neuron_nxd.plan.program import Program
 from optimum_neuron_nxd.report import logger
 from optimum_neuron_nxd.store import compiled, folder
@@ -56,6 +56,13 @@ class Exported:
         settings = dataclasses.replace(neuron_config, target=target)
         program = Program.of(config, settings)
         check_fit(program)
+        check_possible(program)
+        if target is None and backend.name == "cpu":
+            check_fit_on_cpu(
+                program,
+                "Lower --batch_size or --sequence_length, add --quantization int8, or export for another host with "
+                "--instance_type.",
+            )
         model = program.build()
         if record is None:
             checkpoint, origin = Checkpoint.open(source), source

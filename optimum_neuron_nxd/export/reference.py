@@ -4,10 +4,8 @@ import contextlib
 import copy
 import math
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 
 from optimum_neuron_nxd.checkpoint import int8
@@ -16,6 +14,7 @@ from optimum_neuron_nxd.checkpoint.model_config import ModelConfig
 from optimum_neuron_nxd.config import CLASSIFYING, NxDNeuronConfig
 from optimum_neuron_nxd.export import encoder_trials
 from optimum_neuron_nxd.plan.encoders import EncoderProgram
+from optimum_neuron_nxd.plan.limits import available_memory
 from optimum_neuron_nxd.plan.program import Program
 from optimum_neuron_nxd.report import gigabytes
 
@@ -24,16 +23,8 @@ class NoReferenceError(Exception):
     """There is nothing to compare with. The message says why."""
 
 
-def available_memory() -> int:
-    """What this process can still take, within a container's limit if there is one."""
-    available = psutil.virtual_memory().available
-    for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
-            available = min(available, int(Path(limit).read_text()) - psutil.Process().memory_info().rss)
-    return available
-
-
-def require_reference(program: Program, checkpoint: Checkpoint) -> None:
+def require_reference(program: Program, checkpoint: Checkpoint, beside: int = 0) -> None:
+    """`beside` is the bytes of this host's memory that running the graphs takes, besides their weights."""
     from transformers import CONFIG_MAPPING, __version__
 
     if program.config.model_type not in CONFIG_MAPPING:
@@ -41,7 +32,7 @@ def require_reference(program: Program, checkpoint: Checkpoint) -> None:
     if __version__.startswith("4.") and any(name.endswith(".experts.down_proj") for name in checkpoint.tensors):
         raise NoReferenceError("transformers 4 cannot read experts that are fused into one tensor")
     parameters = sum(math.prod(stored.shape) for stored in checkpoint.tensors.values())
-    needed = 1.2 * parameters * (4 + program.neuron_config.torch_dtype.itemsize)
+    needed = 1.2 * parameters * (4 + program.neuron_config.torch_dtype.itemsize) + beside
     if needed > (available := available_memory()):
         raise NoReferenceError(
             f"the model and its float32 reference need about {gigabytes(needed)} of memory, "

@@ -6,12 +6,13 @@ from typing import Any
 
 from optimum_neuron_nxd.checkpoint import tensors
 from optimum_neuron_nxd.checkpoint.model_config import ModelConfig
-from optimum_neuron_nxd.config import whole_number
+from optimum_neuron_nxd.config import MAX_INDEX, whole_number
 from optimum_neuron_nxd.errors import CheckpointError, InputError
 from optimum_neuron_nxd.models.llama import StateDict
 from optimum_neuron_nxd.models.weights import require_shape
 
 MAX_EXPERTS = 4096
+_MAX_IN_ALL_LAYERS = 2**17  # each is listed by name before any weight is read
 _OTHERWISE = {"norm_topk_prob": False, "decoder_sparse_step": 1, "mlp_only_layers": []}
 
 
@@ -35,7 +36,7 @@ def with_experts(config: ModelConfig, defaults: Mapping[str, Any], **fixed: Any)
 
 
 def _checked(given: Mapping[str, Any], layers: int, shared: bool) -> dict[str, Any]:
-    def number(key: str, lowest: int = 1, highest: int | None = None) -> int:
+    def number(key: str, lowest: int = 1, highest: int = MAX_INDEX) -> int:
         if key not in given:
             raise InputError(f"{key} is missing.")
         return whole_number(key, given[key], lowest, highest)
@@ -43,6 +44,10 @@ def _checked(given: Mapping[str, Any], layers: int, shared: bool) -> dict[str, A
     count = number("num_experts", 0, MAX_EXPERTS)
     if not count:  # as in transformers, every layer is then dense
         return {"sparse_layers": ()}
+    if count * layers > _MAX_IN_ALL_LAYERS:
+        raise InputError(
+            f"{layers} layers of {count} experts are more than the {_MAX_IN_ALL_LAYERS} that are supported."
+        )
     if given["norm_topk_prob"] not in (True, False):
         raise InputError(f"norm_topk_prob must be true or false, not {given['norm_topk_prob']!r}.")
     if not isinstance(given["mlp_only_layers"], list | tuple):

@@ -1,4 +1,4 @@
-"""Whether a program fits an instance type, and what would fit if it does not."""
+"""Whether a program fits an instance type or this host, and what would fit if it does not."""
 
 import dataclasses
 import functools
@@ -10,13 +10,16 @@ from optimum_neuron_nxd import hardware
 from optimum_neuron_nxd.errors import InputError
 from optimum_neuron_nxd.hardware import Instance
 from optimum_neuron_nxd.plan.buckets import with_buckets
+from optimum_neuron_nxd.plan.limits import require_memory
 from optimum_neuron_nxd.plan.memory import Memory
 from optimum_neuron_nxd.plan.program import Program
+from optimum_neuron_nxd.plan.work import state_bytes, weight_bytes
 from optimum_neuron_nxd.report import gigabytes, logger
 
 # The least that advice will suggest.
 _SMALLEST_CHUNK = 512
 _SHORTEST_LENGTH = 128
+_BEYOND_ANY_HOST = 2**43  # bytes
 
 
 def check_fit(program: Program) -> None:
@@ -34,6 +37,26 @@ def check_fit(program: Program) -> None:
             f"AWS does not document a tensor parallel size of {degree} on {target}, and the Neuron compiler or "
             f"runtime may reject it. The known sizes are {', '.join(map(str, documented))}."
         )
+
+
+def check_possible(program: Program) -> None:
+    """Refuse what fits nowhere, with or without a target. Even tracing it can run out of time or memory."""
+    memory = _memory(program)
+    if memory.core > _BEYOND_ANY_HOST:
+        raise InputError(
+            f"No instance holds this: a rank needs {gigabytes(memory.weights)} for weights, {gigabytes(memory.state)} "
+            f"for the cache and {gigabytes(memory.scratch)} of scratch. Lower --batch_size or --sequence_length, and "
+            "check the sizes in config.json."
+        )
+
+
+def check_fit_on_cpu(program: Program, fix: str) -> None:
+    """Refuse a program that this host's memory cannot hold. Scratch is left out, since it depends on the requests."""
+    model = program.build()
+    model.share_tied_table()
+    weights, state = model.ranks * weight_bytes(model), model.ranks * state_bytes(model)
+    what = f"On the cpu back end this model (weights {gigabytes(weights)}, cache {gigabytes(state)})"
+    require_memory(weights + state, what, fix)
 
 
 def obstacles_on(target: str, memory: Memory) -> dict[str, str]:

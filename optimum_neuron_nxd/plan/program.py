@@ -20,6 +20,7 @@ from optimum_neuron_nxd.models import heads, weights
 from optimum_neuron_nxd.models.llama import StateDict
 from optimum_neuron_nxd.models.registry import Family, identify
 from optimum_neuron_nxd.plan.buckets import Graph, graphs, with_buckets
+from optimum_neuron_nxd.plan.limits import check_sizes
 
 _SAMPLER_COPIES = 4  # of the logits, alive at once
 
@@ -33,6 +34,7 @@ class Program:
     @classmethod
     def of(cls, raw_config: dict[str, Any], neuron_config: NxDNeuronConfig) -> "Program":
         family, config = identify(raw_config)
+        check_sizes(config, neuron_config)
         if neuron_config.task not in family._tasks:
             tasks = ", ".join(family._tasks)
             raise InputError(f"{config.model_type} models do not do {neuron_config.task}. Their tasks are {tasks}.")

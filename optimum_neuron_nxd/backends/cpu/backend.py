@@ -15,6 +15,8 @@ from optimum_neuron_nxd.backends.cpu.layout import Layout
 from optimum_neuron_nxd.backends.cpu.lowering import lower, used
 from optimum_neuron_nxd.checkpoint.tensors import Stored
 from optimum_neuron_nxd.plan.buckets import Graph
+from optimum_neuron_nxd.plan.fit import check_fit_on_cpu
+from optimum_neuron_nxd.plan.limits import require_memory
 from optimum_neuron_nxd.plan.program import Program
 from optimum_neuron_nxd.report import progress
 
@@ -37,6 +39,7 @@ class CpuBackend:
             executable(layout, graph, file)
 
     def load(self, program: Program, folder: Path, stored: Mapping[str, Stored]) -> "CpuRunner":
+        check_fit_on_cpu(program, "Use a host with more, or export with a smaller batch_size or sequence_length.")
         if self._library:
             self._library.optimum_nxd_set_cores(torch.get_num_threads())
         return CpuRunner(Layout(program, kernels=self._library is not None), folder, stored)
@@ -57,6 +60,8 @@ class CpuRunner:
             self._executables[graph] = self._executables[serving]
 
     def set_weights(self, stored: Mapping[str, Stored]) -> None:
+        size = sum(weight.nbytes for weight in self._weights)
+        require_memory(size, "Holding the new weights beside the old", "Export them, and load that in a new process.")
         self._weights = self._layout.load_weights(stored)
 
     def run(self, graph: Graph, inputs: Mapping[str, np.ndarray]) -> list[np.ndarray]:

@@ -22,7 +22,9 @@ from optimum_neuron_nxd.errors import BackendError, InputError
 from optimum_neuron_nxd.layers import ops
 from optimum_neuron_nxd.models.weights import sharded
 from optimum_neuron_nxd.plan.buckets import Graph
+from optimum_neuron_nxd.plan.limits import require_memory
 from optimum_neuron_nxd.plan.program import Program
+from optimum_neuron_nxd.plan.work import weight_bytes
 from optimum_neuron_nxd.report import logger, progress
 
 MODEL_FILE = "model.pt"
@@ -77,7 +79,10 @@ class NeuronBackend:
                 )
             except RuntimeError as error:
                 raise compiler.failure(error, workdir) from error
-            compiled.save(str(folder / MODEL_FILE))
+            try:
+                compiled.save(str(folder / MODEL_FILE))
+            except RuntimeError as error:  # how TorchScript reports a full disk
+                raise OSError(str(error).strip().partition("\n")[0]) from error
         if self._workdir is None:
             shutil.rmtree(workdir, ignore_errors=True)
 
@@ -139,6 +144,7 @@ class NeuronRunner:
 
 def _by_rank(program: Program, stored: Mapping[str, Stored]) -> list[dict[str, torch.Tensor]]:
     model = program.build()
+    require_memory(model.ranks * weight_bytes(model), "Loading the weights", "Use a larger instance, or add swap.")
     weights: list[dict[str, torch.Tensor]] = [{} for _ in range(model.ranks)]
     for name, tensor in sharded(model, program.convert(model, stored)):
         for rank, mine in enumerate(weights):

@@ -14,7 +14,7 @@ from optimum_neuron_nxd.backends.protocol import Runner
 from optimum_neuron_nxd.backends.rehearsal import mlir, replicas, torch_xla_trace
 from optimum_neuron_nxd.backends.rehearsal.audit import Audit, audit
 from optimum_neuron_nxd.checkpoint.tensors import Stored
-from optimum_neuron_nxd.errors import GraphError
+from optimum_neuron_nxd.errors import GraphError, InputError
 from optimum_neuron_nxd.layers import ops
 from optimum_neuron_nxd.layers.tracing import Watch
 from optimum_neuron_nxd.models.weights import sharded
@@ -22,6 +22,7 @@ from optimum_neuron_nxd.plan.buckets import Graph
 from optimum_neuron_nxd.plan.program import Program
 
 _EXECUTABLES = 4  # kept at once: each holds up to 100 MB
+_LONGEST_TRACED = 2**21  # torch-xla spells out each range of positions as a constant, which then takes gigabytes
 
 
 class Stage(Runner, Protocol):
@@ -43,6 +44,10 @@ class TorchXlaStage:
     name, step_overhead = "torch-xla", 0
 
     def __init__(self, program: Program) -> None:
+        if program.neuron_config.sequence_length > _LONGEST_TRACED:
+            raise InputError(
+                f"torch-xla cannot trace so long a sequence. Lower --sequence_length to {_LONGEST_TRACED}."
+            )
         self._program, self._model, self._ranks = program, program.build(), program.neuron_config.tp_degree
         self._held: dict[str, jax.Array] = {}
         self.trace = functools.cache(self._trace)
