@@ -36,7 +36,7 @@ def with_experts(config: ModelConfig, defaults: Mapping[str, Any], **fixed: Any)
 
 
 def _checked(given: Mapping[str, Any], layers: int, shared: bool) -> dict[str, Any]:
-    def number(key: str, lowest: int = 1, highest: int = MAX_INDEX) -> int:
+    def number(key: str, lowest: int = 1, highest: int | None = None) -> int:
         if key not in given:
             raise InputError(f"{key} is missing.")
         return whole_number(key, given[key], lowest, highest)
@@ -57,12 +57,12 @@ def _checked(given: Mapping[str, Any], layers: int, shared: bool) -> dict[str, A
     options = {
         "num_experts": count,
         "num_experts_per_tok": number("num_experts_per_tok", 1, count),
-        "moe_intermediate_size": number("moe_intermediate_size"),
+        "moe_intermediate_size": number("moe_intermediate_size", 1, MAX_INDEX),
         "norm_topk_prob": bool(given["norm_topk_prob"]),
         "sparse_layers": tuple(layer for layer in range(step - 1, layers, step) if layer not in dense),
     }
     if shared:
-        options["shared_expert_intermediate_size"] = number("shared_expert_intermediate_size")
+        options["shared_expert_intermediate_size"] = number("shared_expert_intermediate_size", 1, MAX_INDEX)
     return options
 
 
