@@ -42,6 +42,12 @@ def parse_dtype(spelling: str | torch.dtype) -> torch.dtype:
     raise InputError(f"The data type {name!r} is not supported. Choose bf16, fp16 or fp32.")
 
 
+def parse_quantization(spelling: str) -> str:
+    if (name := str(spelling).strip().lower()) != "int8":
+        raise InputError(f"The quantization {name!r} is not supported. Choose int8.")
+    return name
+
+
 def whole_number(name: str, value: Any, lowest: int = 1, highest: int | None = None) -> int:
     """`value` as an int, or an error that names the option."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
@@ -101,9 +107,7 @@ class NxDNeuronConfig:
         self.optlevel = whole_number("optlevel", self.optlevel, 1, 3)
         self.torch_dtype = parse_dtype(self.torch_dtype)
         if self.quantization is not None:
-            self.quantization = str(self.quantization).strip().lower()
-            if self.quantization != "int8":
-                raise InputError(f"The quantization {self.quantization!r} is not supported. Choose int8.")
+            self.quantization = parse_quantization(self.quantization)
         longest_draft = min(64, self.sequence_length - 1)
         self.speculation_length = whole_number("speculation_length", self.speculation_length, 0, longest_draft)
         if self.speculation_length and self.task != "text-generation":

@@ -18,19 +18,46 @@ from optimum_neuron_nxd.report import logger
 
 CACHE_VARIABLE = "OPTIMUM_NXD_CACHE"
 _SEAL = hashlib.sha256().digest_size
+_POINTER = b"version https://git-lfs"
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """Read a JSON object, in any Unicode encoding and with or without a byte-order mark."""
     try:
-        value = json.loads(path.read_bytes())
+        return parse_json(path.read_bytes(), path)
     except FileNotFoundError:
         raise CheckpointError(f"{path} is missing.") from None
+
+
+def parse_json(content: bytes, name: str | Path, kind: type = dict) -> Any:
+    """In any Unicode encoding, and with or without a byte-order mark."""
+    refuse_pointer(content, name)
+    try:
+        value = json.loads(content, parse_int=_integer)
     except (ValueError, RecursionError) as error:
-        raise CheckpointError(f"{path} is not valid JSON ({error}). Mend it or download it again.") from None
-    if not isinstance(value, dict):
-        raise CheckpointError(f"{path} must hold a JSON object, not a {type(value).__name__}.")
+        raise CheckpointError(f"{name} is not valid JSON ({error}). Mend it or download it again.") from None
+    if not isinstance(value, kind):
+        expected = "object" if kind is dict else "list"
+        raise CheckpointError(f"{name} must hold a JSON {expected}, not a {type(value).__name__}.")
     return value
+
+
+def _integer(digits: str) -> int | float:
+    """One that no float can hold reads as infinite, like 1e999, and so fails range checks and not arithmetic."""
+    return int(digits) if len(digits) < 300 else float(digits)
+
+
+def decoded(content: bytes) -> str:
+    """UTF-8, or what a byte-order mark says, without the mark."""
+    return content.decode(json.detect_encoding(content))
+
+
+def refuse_pointer(content: bytes | Path, name: str | Path) -> None:
+    """A clone that was made without Git LFS has a few lines of text in place of each large file."""
+    if isinstance(content, Path):
+        with content.open("rb") as file:
+            content = file.read(len(_POINTER))
+    if content.startswith(_POINTER):
+        raise CheckpointError(f"{name} is a Git LFS pointer, not the file itself. Run `git lfs pull` there.")
 
 
 def json_bytes(value: Any) -> bytes:
@@ -83,10 +110,18 @@ def scratch_folder() -> Path:
     return folder
 
 
+def user_path(name: str | os.PathLike[str]) -> Path:
+    """With `~` expanded. A shell leaves that of --flag=~/name alone."""
+    try:
+        return Path(name).expanduser()
+    except RuntimeError:  # as in ~model, which is nobody's home
+        return Path(name)
+
+
 def cache_root() -> Path:
     """The user's cache, for reading. It may be read-only, or absent."""
     root = os.environ.get(CACHE_VARIABLE) or platformdirs.user_cache_dir("optimum-neuron-nxd")
-    return Path(root).expanduser().absolute()
+    return user_path(root).absolute()
 
 
 def user_cache(part: str) -> Path:

@@ -10,6 +10,7 @@ from optimum_neuron_nxd.checkpoint import sentence_files
 from optimum_neuron_nxd.checkpoint.adapter import Adapter
 from optimum_neuron_nxd.checkpoint.merging import merged
 from optimum_neuron_nxd.checkpoint.model_config import refuse_quantized
+from optimum_neuron_nxd.checkpoint.portable import portable
 from optimum_neuron_nxd.checkpoint.source import COMPANION_FILES, TOKENIZER_FILES, Source, matching
 from optimum_neuron_nxd.checkpoint.tensors import Stored, open_tensors
 from optimum_neuron_nxd.errors import CheckpointError
@@ -25,6 +26,8 @@ def read_config(source: Source) -> dict[str, Any]:
         return Adapter.open(source).config(_base_config(source, source.base))
     path = source.fetch(["config.json"]) / "config.json"
     if not path.is_file():
+        if snapshots := matching(path.parent, ["snapshots/*/config.json"]):
+            raise CheckpointError(f"{source.name} is in the Hub cache. Give the model's id, or {snapshots[-1].parent}.")
         raise CheckpointError(f"{Path(source.name, source.subfolder)} has no config.json, so it is not a checkpoint.")
     return read_json(path)
 
@@ -47,6 +50,7 @@ def read_companions(source: Source) -> dict[str, bytes]:
     own = {path.relative_to(folder).as_posix(): path.read_bytes() for path in matching(folder, COMPANION_FILES)}
     if (folder / sentence_files.MODULES).is_file():
         own |= sentence_files.read(source)
+    own = {name: portable(name, content) for name, content in own.items()}
     if source.base is None:
         return own
     own["config.json"] = json_bytes(read_config(source))
@@ -75,7 +79,7 @@ def _is_among(name: str, patterns: tuple[str, ...]) -> bool:
 @dataclass(frozen=True)
 class Checkpoint:
     source: Source
-    companions: dict[str, bytes]  # the configuration, tokenizer and pooling files, which an export copies unchanged
+    companions: dict[str, bytes]  # the configuration, tokenizer and pooling files, which an export copies
     generation: dict[str, Any] | None  # the content of generation_config.json
     has_tokenizer: bool
     tensors: dict[str, Stored]

@@ -20,6 +20,8 @@ def blaming_config() -> Iterator[None]:
 def positive_number(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
         raise InputError(f"{name} must be a positive number, not {value!r}.")
+    if not 1e-30 <= value <= 1e30:
+        raise InputError(f"{name} is {value!r}, which is beyond what the graphs' float32 can work with.")
     return float(value)
 
 

@@ -73,8 +73,8 @@ class LoraConfig:
 
     def scale(self, module: str) -> float:
         alpha, rank = self._for_module(module, "alpha_pattern", "lora_alpha"), self.rank(module)
-        if type(alpha) not in (int, float) or not math.isfinite(alpha):
-            raise _refusal(f"lora_alpha and alpha_pattern give {module} {alpha!r}, which is not a number.")
+        if type(alpha) not in (int, float) or not abs(alpha) <= 1e30:
+            raise _refusal(f"lora_alpha and alpha_pattern give {module} {alpha!r}, which is not a number up to 1e30.")
         return alpha / (math.sqrt(rank) if self.raw.get("use_rslora") else rank)
 
     def copies(self, module: str) -> bool:

@@ -18,6 +18,8 @@ _ROPE_KEYS: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
     "yarn": ((), ("factor", "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate")),
     "longrope": (("short_factor", "long_factor"), ("factor", "attention_factor")),
 }
+# To transformers a null in these means something. In any other key it reads here as the family's default.
+_NULLABLE = ("sliding_window", "num_key_value_heads", "head_dim", "tie_word_embeddings")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +56,14 @@ class ModelConfig:
     # A family's own checked settings. Graphs may depend on these and not on `raw`, which the compile cache ignores.
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        if not isinstance(names := self.raw.get("architectures") or [], list | tuple):
+            raise CheckpointError(f"config.json: architectures must be a list of class names, not {names!r}.")
+        with blaming_config():
+            for name, value in self.options.items():
+                if name.endswith("_size") and type(value) is int:
+                    whole_number(name, value, 0, MAX_INDEX)
+
     def with_options(self, **options: Any) -> "ModelConfig":
         return dataclasses.replace(self, options={**self.options, **options})
 
@@ -79,8 +89,9 @@ def refuse_quantized(raw: Mapping[str, Any]) -> None:
 
 def normalise(raw: Mapping[str, Any], defaults: Mapping[str, Any], fixed: Mapping[str, Any]) -> ModelConfig:
     """Check the content of `config.json` and give it one spelling. A family's `fixed` values win over the file's."""
+    given = {**defaults, **{key: raw[key] for key in raw if raw[key] is not None or key in _NULLABLE}, **fixed}
     with blaming_config():
-        return _normalise({key: value for key, value in {**defaults, **raw, **fixed}.items() if value is not None}, raw)
+        return _normalise({key: value for key, value in given.items() if value is not None}, raw)
 
 
 def _normalise(given: dict[str, Any], raw: Mapping[str, Any]) -> ModelConfig:
@@ -88,11 +99,6 @@ def _normalise(given: dict[str, Any], raw: Mapping[str, Any]) -> ModelConfig:
         if name not in given and default is None:
             raise InputError(f"{name} is missing.")
         return whole_number(name, given.get(name, default), 1, highest)
-
-    def switch(name: str) -> bool:
-        if given.get(name, False) not in (True, False):
-            raise InputError(f"{name} must be true or false, not {given[name]!r}.")
-        return bool(given.get(name))
 
     hidden, layers = size("hidden_size"), size("num_hidden_layers", highest=1024)
     heads = size("num_attention_heads", highest=4096)
@@ -113,9 +119,9 @@ def _normalise(given: dict[str, Any], raw: Mapping[str, Any]) -> ModelConfig:
         max_position_embeddings=length,
         hidden_act=str(given.get("hidden_act", "silu")),
         rms_norm_eps=positive_number("rms_norm_eps", given.get("rms_norm_eps", 1e-6)),
-        tie_word_embeddings=switch("tie_word_embeddings"),
-        attention_bias=switch("attention_bias"),
-        mlp_bias=switch("mlp_bias"),
+        tie_word_embeddings=_switch(given, "tie_word_embeddings"),
+        attention_bias=_switch(given, "attention_bias"),
+        mlp_bias=_switch(given, "mlp_bias"),
         windows=_windows(given, layers),
         rope=_rope(given, head_dim, length),
         stored_dtype=None if dtype in (None, "auto") else parse_dtype(dtype),
@@ -123,8 +129,14 @@ def _normalise(given: dict[str, Any], raw: Mapping[str, Any]) -> ModelConfig:
     )
 
 
+def _switch(given: Mapping[str, Any], name: str, default: bool = False) -> bool:
+    if given.get(name, default) not in (True, False):
+        raise InputError(f"{name} must be true or false, not {given[name]!r}.")
+    return bool(given.get(name, default))
+
+
 def _windows(given: dict[str, Any], layers: int) -> tuple[int | None, ...]:
-    window = given.get("sliding_window") if given.get("use_sliding_window", True) else None
+    window = given.get("sliding_window") if _switch(given, "use_sliding_window", True) else None
     window = None if window is None else whole_number("sliding_window", window)
     kinds = given.get("layer_types")
     if kinds is None:
@@ -162,13 +174,18 @@ def _rope(given: dict[str, Any], head_dim: int, length: int) -> Rope:
             if not isinstance(value, list) or len(value) != dim // 2:
                 raise InputError(f"{key} must list {dim // 2} numbers.")
             options[key] = [positive_number(key, item) for item in value]
-        elif key != "truncate" and (value != 0 or key.endswith("factor")):
+        elif key == "truncate":
+            options[key] = _switch(options, key)
+        elif value != 0 or key.endswith("factor"):
             options[key] = positive_number(key, value)
     if kind in ("yarn", "longrope", "llama3"):
         # As in transformers, the top level wins for this key alone.
         key = "original_max_position_embeddings"
-        original = whole_number(key, given.get(key, settings.get(key, length)), 2)
+        original = whole_number(key, given.get(key, settings.get(key, length)), 2, 2**31)
         options.setdefault("factor", length / original)
     else:
         original = length
-    return Rope(kind, positive_number("rope_theta", settings.get("rope_theta", 10000.0)), dim, original, options)
+    theta = positive_number("rope_theta", settings.get("rope_theta", 10000.0))
+    if kind == "yarn" and theta == 1:  # the base of its logarithms
+        raise InputError("the rope type yarn needs a rope_theta other than 1.")
+    return Rope(kind, theta, dim, original, options)

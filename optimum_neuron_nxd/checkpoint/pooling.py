@@ -14,6 +14,7 @@ from torch.nn import functional
 from optimum_neuron_nxd.checkpoint.model_config import ModelConfig
 from optimum_neuron_nxd.checkpoint.sentence_files import MODULES, WEIGHTS, parsed, refuse_others
 from optimum_neuron_nxd.errors import CheckpointError
+from optimum_neuron_nxd.files import refuse_pointer
 from optimum_neuron_nxd.report import logger
 
 Layer = Callable[[Tensor], Tensor]
@@ -95,29 +96,34 @@ def _module(entry: Any) -> tuple[str, str]:
 
 def _pooling(files: Mapping[str, bytes], name: str) -> tuple[tuple[str, ...], bool]:
     settings = parsed(files, name)
-    switched = [mode for mode, key in zip(_MODES, _SWITCHES, strict=True) if settings.pop(f"pooling_mode_{key}", False)]
+    switches = [_switch(name, settings, f"pooling_mode_{key}") for key in _SWITCHES]
+    switched = [mode for mode, on in zip(_MODES, switches, strict=True) if on]
+    include_prompt = _switch(name, settings, "include_prompt", True)
     given = settings.get("pooling_mode") or switched or "mean"
-    refuse_others(name, settings, ("pooling_mode", "include_prompt", "embedding_dimension", "word_embedding_dimension"))
+    refuse_others(name, settings, ("pooling_mode", "embedding_dimension", "word_embedding_dimension"))
     modes = tuple(map(str, given if isinstance(given, list) else [given]))
     if unknown := [mode for mode in modes if mode not in _MODES]:
         raise CheckpointError(f"{name}: pooling_mode {unknown[0]!r} is not supported. These are: {', '.join(_MODES)}.")
-    return modes, bool(settings.get("include_prompt", True))
+    return modes, include_prompt
+
+
+def _switch(name: str, settings: dict[str, Any], key: str, default: bool = False) -> bool:
+    """Takes `key` out of `settings`. A null is false, as it is to sentence-transformers."""
+    if (value := settings.pop(key, default)) not in (True, False, None):
+        raise CheckpointError(f"{name}: {key} must be true or false, not {value!r}.")
+    return bool(value)
 
 
 def _dense(files: Mapping[str, bytes], path: str, width: int) -> tuple[Layer, int]:
     settings = parsed(files, name := f"{path}/config.json")
-    read = ("in_features", "out_features", "bias", "activation_function", "use_residual")
-    refuse_others(name, settings, read, _ON_THE_EMBEDDING)
+    bias, residual = _switch(name, settings, "bias", True), _switch(name, settings, "use_residual")
+    refuse_others(name, settings, ("in_features", "out_features", "activation_function"), _ON_THE_EMBEDDING)
     function = str(settings.get("activation_function", "torch.nn.Tanh"))
     if not function.startswith("torch.nn.") or (kind := function.rpartition(".")[2]) not in _ACTIVATIONS:
         raise CheckpointError(f"{name}: {function} is not supported. These are: {', '.join(_ACTIVATIONS)}.")
-    activation, outputs, residual = (
-        getattr(torch.nn, kind)(),
-        settings.get("out_features", 0),
-        settings.get("use_residual"),
-    )
+    activation, outputs = getattr(torch.nn, kind)(), settings.get("out_features", 0)
     shapes: dict[str, tuple[int, ...]] = {"linear.weight": (outputs, width)}
-    if settings.get("bias", True):
+    if bias:
         shapes["linear.bias"] = (outputs,)
     if residual and outputs != width:
         shapes["residual.weight"] = (outputs, width)
@@ -146,9 +152,10 @@ def _normalize(files: Mapping[str, bytes], path: str, width: int) -> tuple[Layer
 
 
 def _weights(files: Mapping[str, bytes], path: str, shapes: dict[str, tuple[int, ...]]) -> dict[str, Tensor]:
+    refuse_pointer(content := files.get(f"{path}/{WEIGHTS}", b""), f"{path}/{WEIGHTS}")
     try:
-        weights = load(files[f"{path}/{WEIGHTS}"])
-    except (KeyError, SafetensorError):
+        weights = load(content)
+    except SafetensorError:
         raise CheckpointError(f"{path}/{WEIGHTS} is missing or damaged. Download it again.") from None
     if (found := {name: tuple(tensor.shape) for name, tensor in weights.items()}) != shapes:
         raise CheckpointError(f"{path}/{WEIGHTS} holds {found}, but the model and its config.json imply {shapes}.")

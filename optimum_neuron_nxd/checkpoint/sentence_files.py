@@ -1,6 +1,5 @@
 """The files in which sentence-transformers says how hidden states become an embedding."""
 
-import json
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -9,6 +8,7 @@ from safetensors.torch import save
 from optimum_neuron_nxd.checkpoint.source import Source, matching
 from optimum_neuron_nxd.checkpoint.tensors import open_pickle
 from optimum_neuron_nxd.errors import CheckpointError
+from optimum_neuron_nxd.files import parse_json
 
 MODULES, TEXT, MODEL = "modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"
 WEIGHTS = "model.safetensors"
@@ -34,15 +34,9 @@ def read(source: Source) -> dict[str, bytes]:
 
 
 def parsed(files: Mapping[str, bytes], name: str, kind: type = dict) -> Any:
-    try:
-        content = json.loads(files[name])
-    except KeyError:
-        raise CheckpointError(f"{MODULES} needs {name}, which is missing or in a folder of an unusual name.") from None
-    except (ValueError, RecursionError) as error:
-        raise CheckpointError(f"{name} is not valid JSON ({error}). Mend it or download it again.") from None
-    if not isinstance(content, kind):
-        raise CheckpointError(f"{name} must hold a JSON {'object' if kind is dict else 'list'}.")
-    return content
+    if name not in files:
+        raise CheckpointError(f"{MODULES} needs {name}, which is missing or in a folder of an unusual name.")
+    return parse_json(files[name], name, kind)
 
 
 def refuse_others(

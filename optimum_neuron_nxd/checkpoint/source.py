@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from optimum_neuron_nxd.errors import CheckpointError, InputError
-from optimum_neuron_nxd.files import read_json
+from optimum_neuron_nxd.files import read_json, user_path
 from optimum_neuron_nxd.report import logger
 
 TOKENIZER_FILES = (
@@ -52,7 +52,8 @@ class Source:
     commit: str | None = field(default=None, init=False)  # pinned by the first fetch, so that all files agree
 
     def __post_init__(self) -> None:
-        path = Path(self.model).expanduser()
+        self.subfolder = self.subfolder.strip("/")
+        path = user_path(self.model)
         self.local = path.resolve() if path.is_dir() else None
         if path.is_file():
             raise CheckpointError(f"{path} is a file. Give the folder that holds config.json and the weights.")
@@ -80,17 +81,24 @@ class Source:
             name, revision = recorded.get("base_model_name_or_path"), recorded.get("revision")
             if not name or not isinstance(name, str):
                 raise CheckpointError(f"The adapter {self.name} records no base model. Name one with --base_model.")
-        revision = str(revision) if revision and not Path(name).expanduser().is_dir() else None
+        revision = str(revision) if revision and not user_path(name).is_dir() else None
         return replace(self, model=name, revision=revision, subfolder="", base_model=None)
 
     def fetch(self, patterns: Sequence[str]) -> Path:
         """The local folder in which the files that match `patterns` now are, if the checkpoint has them."""
-        return (self.local or self._download(patterns)) / self.subfolder
+        folder = (self.local or self._download(patterns)) / self.subfolder
+        for path in (folder / pattern for pattern in patterns):
+            if path.is_symlink() and not path.exists():  # or an optional file would silently count as absent
+                raise CheckpointError(
+                    f"{path} is a link to {path.readlink()}, which is missing. Copy a folder of the Hub cache with "
+                    "`cp -rL`, or download it again."
+                )
+        return folder
 
     def _download(self, patterns: Sequence[str]) -> Path:
         from huggingface_hub import errors, snapshot_download
 
-        prefix = f"{self.subfolder.strip('/')}/" if self.subfolder else ""
+        prefix = f"{self.subfolder}/" if self.subfolder else ""
         hub_logger = logging.getLogger(snapshot_download.__module__)
         hub_logger.addFilter(_is_news)
         try:
@@ -98,7 +106,7 @@ class Source:
                 self.name,
                 revision=self.commit or self.revision,
                 token=self.token,
-                cache_dir=None if self.cache_dir is None else Path(self.cache_dir),
+                cache_dir=None if self.cache_dir is None else user_path(self.cache_dir),
                 force_download=self.force_download,
                 local_files_only=self.local_files_only,
                 allow_patterns=[prefix + pattern for pattern in patterns],

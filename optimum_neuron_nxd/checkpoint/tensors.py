@@ -16,7 +16,7 @@ from safetensors import SafetensorError, safe_open
 from optimum_neuron_nxd.checkpoint import int8
 from optimum_neuron_nxd.checkpoint.source import Source
 from optimum_neuron_nxd.errors import CheckpointError
-from optimum_neuron_nxd.files import read_json
+from optimum_neuron_nxd.files import read_json, refuse_pointer
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in order of preference
 
@@ -123,9 +123,6 @@ def open_tensors(source: Source) -> dict[str, Stored]:
     """Every tensor of a checkpoint, under transformers' names. An export's int8 matrices read as floats."""
     tensors: dict[str, Stored] = {}
     for path in _weight_files(source):
-        with path.open("rb") as file:
-            if file.read(40).startswith(b"version https://git-lfs"):
-                raise CheckpointError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` there.")
         tensors |= open_safetensors(path) if path.suffix == ".safetensors" else open_pickle(path)
     for name, stored in list(tensors.items()):
         scales = tensors.get(name + int8.SCALE)
@@ -146,7 +143,7 @@ def _weight_files(source: Source) -> list[Path]:
 
 def _shards(source: Source, index: Path) -> list[Path]:
     homes = read_json(index).get("weight_map")
-    if not isinstance(homes, dict) or not all(isinstance(home, str) for home in homes.values()):
+    if not isinstance(homes, dict) or not all(isinstance(home, str) and _is_name(home) for home in homes.values()):
         raise CheckpointError(f"{index} has no weight_map from tensor names to files.")
     a_tensor_of = {home: tensor for tensor, home in homes.items()}
     for home in a_tensor_of:
@@ -159,7 +156,12 @@ def _shards(source: Source, index: Path) -> list[Path]:
     return [folder / home for home in sorted(a_tensor_of)]
 
 
+def _is_name(text: str) -> bool:
+    return text.isprintable() and 0 < len(Path(text).name.encode()) < 256
+
+
 def open_safetensors(path: Path) -> dict[str, Stored]:
+    refuse_pointer(path, path)
     version = _version(path)
 
     def load(name: str) -> torch.Tensor:
@@ -199,6 +201,7 @@ def _first_cut_tensor(path: Path) -> str | None:
 
 
 def open_pickle(path: Path) -> dict[str, Stored]:
+    refuse_pointer(path, path)
     try:
         # Files from before torch 1.6 are not zip archives, and cannot be mapped.
         content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))

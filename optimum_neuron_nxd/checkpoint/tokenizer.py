@@ -4,37 +4,52 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from optimum_neuron_nxd.checkpoint.checkpoint import read_companions, write_companions
-from optimum_neuron_nxd.checkpoint.source import COMPANION_FILES, TOKENIZER_FILES, Source, matching
+from optimum_neuron_nxd.checkpoint.checkpoint import is_tokenizer_file, read_companions, write_companions
+from optimum_neuron_nxd.checkpoint.portable import GENERIC_CLASS, TOKENIZER_CONFIG
+from optimum_neuron_nxd.checkpoint.source import Source
 from optimum_neuron_nxd.errors import CheckpointError, InputError
-from optimum_neuron_nxd.files import read_json
+from optimum_neuron_nxd.files import parse_json, refuse_pointer
 
 
 def load_tokenizer(source: Source) -> Any:
-    if source.base is None:
-        return _load(source, source.fetch(COMPANION_FILES))
-    # transformers reads config.json too, so give it the folder that an export will be.
-    with tempfile.TemporaryDirectory() as folder:
-        write_companions(Path(folder), read_companions(source))
-        return _load(source, Path(folder))
+    files, folder = read_companions(source), source.fetch(["config.json"])
+    settings = _checked_settings(source, files)
+    if all((folder / name).is_file() and (folder / name).read_bytes() == files[name] for name in files):
+        return _load(source, folder, settings)
+    with tempfile.TemporaryDirectory() as copy:  # the folder that an export will be
+        write_companions(Path(copy), files)
+        return _load(source, Path(copy), settings)
 
 
-def _load(source: Source, folder: Path) -> Any:
+def _load(source: Source, folder: Path, settings: dict[str, Any]) -> Any:
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-    if not matching(folder, TOKENIZER_FILES):
-        raise CheckpointError(f"{source.name} has no tokenizer. Add one with tokenizer.save_pretrained().")
-    settings = read_json(folder / "tokenizer_config.json") if (folder / "tokenizer_config.json").exists() else {}
-    # transformers 5 writes a name for the generic class that 4 does not know.
-    loader = PreTrainedTokenizerFast if settings.get("tokenizer_class") == "TokenizersBackend" else AutoTokenizer
+    # transformers 5's AutoTokenizer would overrule the generic class for some model types, and 4's would not.
+    loader = PreTrainedTokenizerFast if settings.get("tokenizer_class") == GENERIC_CLASS else AutoTokenizer
     try:
         return loader.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # the tokenizers library raises Exception itself
+        if type(error).__name__.startswith("StrictDataclass"):  # transformers 5 checks config.json on the way
+            reason = " ".join(str(error).split())
+            raise CheckpointError(f"transformers refuses the config.json of {source.name}. {reason}") from error
         reason = str(error).strip().partition("\n")[0]
         raise CheckpointError(
             f"The tokenizer of {source.name} cannot be loaded ({type(error).__name__}: {reason}). "
             "Mend its files or download them again."
         ) from error
+
+
+def _checked_settings(source: Source, files: dict[str, bytes]) -> dict[str, Any]:
+    if not any(map(is_tokenizer_file, files)):
+        raise CheckpointError(f"{source.name} has no tokenizer. Add one with tokenizer.save_pretrained().")
+    for name in filter(is_tokenizer_file, files):
+        if not (name.endswith(".model") and "tokenizer.json" in files):  # which is read in its place
+            refuse_pointer(files[name], f"{name} of {source.name}")
+    where = f"{TOKENIZER_CONFIG} of {source.name}"
+    settings = parse_json(files.get(TOKENIZER_CONFIG, b"{}"), where)
+    if not isinstance(longest := settings.get("model_max_length"), int | float | None):  # it would fail on every text
+        raise CheckpointError(f"{where}: model_max_length must be a number, not {longest!r}.")
+    return settings
 
 
 def encode_chat(tokenizer: Any, messages: list[dict[str, Any]], **options: Any) -> list[int]:

@@ -4,11 +4,11 @@ import argparse
 import dataclasses
 import json
 import os
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from optimum_neuron_nxd.cli.flags import add_backend_flag, add_source_flags, flag, sizes, source_options
 from optimum_neuron_nxd.errors import InputError
+from optimum_neuron_nxd.files import user_path
 from optimum_neuron_nxd.report import logger
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flag(parser, "new_tokens", type=int, help=f"in each answer (default: {_NEW_TOKENS}, or as many as fit)")
     flag(parser, "requests", type=int, help="measured at each concurrency (default: four times the concurrency)")
     flag(parser, "json", action="store_true", help="print JSON and not a table")
-    flag(parser, "plot", type=Path, metavar="FILE", help="also draw the results, as .png, .svg or .pdf")
+    flag(parser, "plot", type=user_path, metavar="FILE", help="also draw the results, as .png, .svg or .pdf")
     flag(parser, "url", help="measure this OpenAI-compatible server, and load no model")
     flag(parser, "api-key", help="the bearer token for --url (default: OPTIMUM_NXD_API_KEY)")
     add_backend_flag(parser)

@@ -5,11 +5,11 @@ import dataclasses
 import importlib.metadata
 import json
 import platform
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from optimum_neuron_nxd.cli.flags import add_source_flags, flag, source_options
 from optimum_neuron_nxd.errors import InputError, MismatchError
+from optimum_neuron_nxd.files import user_path
 
 if TYPE_CHECKING:
     from optimum_neuron_nxd.export.check import Report
@@ -45,7 +45,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "model", help="folder or Hub id of an export; with --audit-only, of any model with a config.json"
     )
     flag(parser, "audit-only", action="store_true", help="lower on placeholder weights, and run nothing")
-    flag(parser, "dump", type=Path, metavar="DIR", help="write each graph's .hlo file and neuronx-cc command there")
+    flag(
+        parser, "dump", type=user_path, metavar="DIR", help="write each graph's .hlo file and neuronx-cc command there"
+    )
     flag(parser, "atol", type=float, help="largest difference allowed in a logit (default: by data type)")
     flag(parser, "json", action="store_true", help="print the report as JSON")
     shapes = parser.add_argument_group("shapes", "As for export, when the model is not an export.")

@@ -6,6 +6,8 @@ from typing import Any
 
 def flag(parser: Any, name: str, *others: str, **settings: Any) -> None:
     """Add `--name`, which may be typed with dashes or with underscores. Help shows it as it is given here."""
+    if "choices" in settings:
+        settings.setdefault("type", str.lower)
     action = parser.add_argument(*others, f"--{name}", **settings)
     for spelling in list(action.option_strings):
         for variant in (spelling[2:].replace("_", "-"), spelling[2:].replace("-", "_")):

@@ -7,6 +7,7 @@ from typing import Any
 
 from optimum_neuron_nxd.cli.flags import add_backend_flag, add_source_flags, flag, source_options
 from optimum_neuron_nxd.errors import InputError
+from optimum_neuron_nxd.files import decoded
 
 HELP = "Stream an exported model's answer to a prompt"
 
@@ -34,6 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    text = _prompt(args)
+
     import torch
     from transformers import TextStreamer
 
@@ -49,7 +52,7 @@ def run(args: argparse.Namespace) -> None:
         raise InputError(f"{args.model} is an export for {task}, which generates no text.")
     model = class_for(task).from_pretrained(args.model, backend=args.backend, **source_options(args))
     tokenizer = load_tokenizer(source)
-    prompt = _encode(tokenizer, args)
+    prompt = _encode(tokenizer, text, args)
     settings = {
         name: value for name in (*_SAMPLING, "repetition_penalty") if (value := getattr(args, name)) is not None
     }
@@ -83,8 +86,18 @@ def run(args: argparse.Namespace) -> None:
     print(f"[{report}, on the {model.backend} back end]", file=sys.stderr)
 
 
-def _encode(tokenizer: Any, args: argparse.Namespace) -> list[int]:
-    text = sys.stdin.read().removeprefix("\ufeff") if args.prompt == "-" else args.prompt
+def _prompt(args: argparse.Namespace) -> str:
+    try:
+        text = decoded(sys.stdin.buffer.read()).replace("\r\n", "\n") if args.prompt == "-" else args.prompt
+        f"{text}{args.system}".encode()  # an argument keeps its undecodable bytes, as surrogates
+    except UnicodeError:
+        raise InputError("The prompt or the system message is not UTF-8 text. Convert it to UTF-8.") from None
+    if args.prompt == "-" and not text:
+        raise InputError("Standard input is empty, so there is no prompt.")
+    return text
+
+
+def _encode(tokenizer: Any, text: str, args: argparse.Namespace) -> list[int]:
     if args.raw or not tokenizer.chat_template:
         if args.system is not None:
             raise InputError("--system needs a chat template, and none is in use. Put the text in the prompt.")

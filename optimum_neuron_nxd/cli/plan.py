@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import json
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from optimum_neuron_nxd import hardware
@@ -97,18 +96,18 @@ def _read_program(args: argparse.Namespace) -> "Program":
     from optimum_neuron_nxd.checkpoint.source import Source
     from optimum_neuron_nxd.export.migration import settings_for
     from optimum_neuron_nxd.export.options import fields_of
-    from optimum_neuron_nxd.files import read_json
+    from optimum_neuron_nxd.files import read_json, user_path
     from optimum_neuron_nxd.models.registry import identify
     from optimum_neuron_nxd.plan.program import Program
     from optimum_neuron_nxd.store.folder import NEURON_CONFIG, read_neuron_config
 
     options = {name: getattr(args, name) for name in _OPTIONS}
-    path = Path(args.model).expanduser()
+    path = user_path(args.model)
     if path.is_file():
         for name in ("revision", "subfolder"):
             if getattr(args, name):
                 raise InputError(f"--{name} does not apply to the file {path}. Leave it out.")
-        if path.suffix != ".json":
+        if path.suffix.lower() != ".json":
             raise InputError(f"{path} is not a .json file. Give a config.json, or the folder that holds it.")
         source, raw_config = Source(path.parent), read_json(path)
     else:

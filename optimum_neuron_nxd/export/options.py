@@ -8,10 +8,18 @@ from typing import Any
 
 import torch
 
+from optimum_neuron_nxd import hardware
 from optimum_neuron_nxd.checkpoint.checkpoint import read_config
 from optimum_neuron_nxd.checkpoint.source import Source
 from optimum_neuron_nxd.checkpoint.tensors import open_tensors
-from optimum_neuron_nxd.config import DTYPE_NAMES, GENERATING, NxDNeuronConfig, parse_dtype, parse_task
+from optimum_neuron_nxd.config import (
+    DTYPE_NAMES,
+    GENERATING,
+    NxDNeuronConfig,
+    parse_dtype,
+    parse_quantization,
+    parse_task,
+)
 from optimum_neuron_nxd.errors import InputError
 from optimum_neuron_nxd.models.registry import Family, identify
 from optimum_neuron_nxd.plan.fit import default_tp
@@ -35,7 +43,12 @@ SPELLINGS: dict[str, tuple[str, ...]] = {
         )
     },
 }
-_PARSERS: dict[str, Callable[[Any], Any]] = {"torch_dtype": parse_dtype, "task": parse_task}
+_PARSERS: dict[str, Callable[[Any], Any]] = {
+    "torch_dtype": parse_dtype,
+    "task": parse_task,
+    "target": hardware.instance_name,
+    "quantization": parse_quantization,
+}
 _TASK_OF_ARCHITECTURE = {
     "ForSequenceClassification": "text-classification",
     "ForTokenClassification": "token-classification",
@@ -51,7 +64,7 @@ def fields_of(options: dict[str, Any]) -> dict[str, Any]:
         if name not in field_of:
             raise InputError(f"Unknown option {name!r}. The export options are {', '.join(field_of)}.")
         field = field_of[name]
-        if value is None or (field in _PARSERS and value == "auto"):
+        if value is None or (field in ("torch_dtype", "task") and str(value).strip().lower() == "auto"):
             continue
         value = _PARSERS[field](value) if field in _PARSERS else value
         if fields.setdefault(field, value) != value:
@@ -109,7 +122,12 @@ def check_agreement(exported: NxDNeuronConfig, options: dict[str, Any]) -> None:
     """Options that are given when loading cannot change the export, so they must be what it has."""
     for field, value in fields_of(options).items():
         has = getattr(exported, field)
-        if value != has and (not isinstance(value, list) or tuple(value) != has):
+        if isinstance(value, list | tuple) and isinstance(has, tuple):
+            # Buckets come in any order, and an export adds the largest.
+            agrees = all(size in has for size in value) and all(size in value for size in has[:-1])
+        else:
+            agrees = value == has
+        if not agrees:
             raise InputError(
                 f"{SPELLINGS[field][0]} is {value}, but the model was exported with {has}. "
                 "Leave the option out, or export again."
