@@ -101,7 +101,9 @@ def _encode(tokenizer: Any, text: str, args: argparse.Namespace) -> list[int]:
     if args.raw or not tokenizer.chat_template:
         if args.system is not None:
             raise InputError("--system needs a chat template, and none is in use. Put the text in the prompt.")
-        return tokenizer.encode(text)
+        if not (tokens := tokenizer.encode(text)):
+            raise InputError("The prompt is empty, and with no chat template there is nothing to continue.")
+        return tokens
     messages = [{"role": "user", "content": text}]
     if args.system is not None:
         messages.insert(0, {"role": "system", "content": args.system})
