@@ -96,6 +96,8 @@ class Fields:
 
     def whole(self, name: str, lowest: int, highest: int) -> int | None:
         value = self._left.pop(name, None)
+        if type(value) is float and value.is_integer():  # JSON has one kind of number, and some clients write 50.0
+            value = int(value)
         if value is not None and not (type(value) is int and lowest <= value <= highest):
             raise self.refusal(name, f"must be a whole number from {lowest} to {highest}, not {shown(value)}")
         return value

@@ -3,7 +3,7 @@
 import json
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,7 @@ _PATIENCE = 2  # seconds to wait for one
 def json_rule(schema: dict[str, Any]) -> str:
     """A Lark expression for the JSON that `schema` describes."""
     _check_patterns(schema)
+    _check_depth(schema)
     return "%json " + json.dumps(schema | {"x-guidance": _LAYOUT}, ensure_ascii=False)
 
 
@@ -46,6 +47,29 @@ def _check_patterns(schema: Any) -> None:
     for inner in schema.values() if isinstance(schema, dict) else schema:
         if isinstance(inner, dict | list):
             _check_patterns(inner)
+
+
+def _check_depth(schema: dict[str, Any]) -> None:
+    """A stack overflow would end the process. No path follows a reference twice, so their depths bound it."""
+    deepest: dict[tuple[int, str], int] = {}
+    for base, target, depth in _references(schema, 0, 1):
+        deepest[base, target] = max(depth, deepest.get((base, target), 0))
+    if (total := sum(deepest.values())) > limits.SCHEMA_DEPTH:
+        raise Refusal(
+            f"The schema's references could nest {total} objects deep, and the limit is {limits.SCHEMA_DEPTH}. "
+            "Use fewer definitions."
+        )
+
+
+def _references(schema: Any, base: int, depth: int) -> Iterator[tuple[int, str, int]]:
+    """Each `$ref`, after the identity of the object that it is relative to, and before its depth in objects."""
+    if isinstance(schema, dict):
+        base = id(schema) if any(isinstance(schema.get(key), str) for key in ("$id", "id")) else base
+        if isinstance(target := schema.get("$ref"), str):
+            yield base, target, depth
+    for inner in schema.values() if isinstance(schema, dict) else schema:
+        if isinstance(inner, dict | list):
+            yield from _references(inner, base, depth + isinstance(inner, dict))
 
 
 class Guide:

@@ -11,10 +11,10 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from optimum_neuron_nxd.errors import BackendError, InputError, OverloadedError
-from optimum_neuron_nxd.report import logger
 from optimum_neuron_nxd.serving import limits, openai, tgi
 from optimum_neuron_nxd.serving.exchange import Exchange, Json, Piece
 from optimum_neuron_nxd.serving.fields import Fields, Refusal, parse
+from optimum_neuron_nxd.serving.log import log_failure
 from optimum_neuron_nxd.serving.metrics import RequestMetrics
 from optimum_neuron_nxd.serving.served import Served
 from optimum_neuron_nxd.serving.service import Generation, Service
@@ -38,7 +38,7 @@ class Dialect:
         elif isinstance(error, OverloadedError | BackendError):
             status = 429 if isinstance(error, OverloadedError) else 503
         else:
-            logger.error("A request has failed", exc_info=error)
+            log_failure("A request has failed", error)
             status, error = 500, RuntimeError("The server has failed on this request. Its log says why.")
         return status, self.error_body(status, error)
 
