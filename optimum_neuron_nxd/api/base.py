@@ -13,6 +13,7 @@ from typing import Any, ClassVar, Self
 import torch
 
 from optimum_neuron_nxd.api.classes import CLASS_NAMES
+from optimum_neuron_nxd.api.inputs import without_token_types
 from optimum_neuron_nxd.api.weights import new_weights
 from optimum_neuron_nxd.backends.choice import for_export, for_loading
 from optimum_neuron_nxd.checkpoint.source import Source
@@ -201,6 +202,7 @@ class NeuronModel:
 
 
 def refuse_other_inputs(given: Mapping[str, Any]) -> None:
+    given = without_token_types(given)
     if unsupported := [name for name, value in given.items() if value is not None and value is not False]:
         raise InputError(f"forward does not support {', '.join(unsupported)}. It takes input_ids and attention_mask.")
 

@@ -8,7 +8,7 @@ import torch
 
 from optimum_neuron_nxd.api import generation, settings
 from optimum_neuron_nxd.api.base import NeuronModel, PathLike
-from optimum_neuron_nxd.api.inputs import Batch
+from optimum_neuron_nxd.api.inputs import Batch, without_token_types
 from optimum_neuron_nxd.engine.request import Request
 from optimum_neuron_nxd.export.exported import Exported
 from optimum_neuron_nxd.files import json_bytes
@@ -37,7 +37,7 @@ class GeneratingModel(NeuronModel):
         A decoder returns the input as given, and an encoder-decoder its start token, followed by the new tokens.
         """
         input_ids = kwargs.pop("inputs", None) if input_ids is None else input_ids
-        return self._generate(input_ids, attention_mask, generation_config, kwargs).result
+        return self._generate(input_ids, attention_mask, generation_config, without_token_types(kwargs)).result
 
     def _generate(self, ids: Any, mask: Any, generation_config: Any, arguments: dict[str, Any]) -> generation.Generated:
         raise NotImplementedError

@@ -1,6 +1,6 @@
 """Padded batches, as a tokenizer gives them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,6 +36,14 @@ class Batch:
         """The reverse of `prompts`: from each row's [tokens, width] to [batch, length, width], with zero padding."""
         values = torch.from_numpy(np.concatenate(rows))
         return values.new_zeros(*self.mask.shape, values.shape[1]).index_put_((self.mask,), values)
+
+
+def without_token_types(given: Mapping[str, Any]) -> dict[str, Any]:
+    """transformers 4's generic tokenizer adds token_type_ids to every batch, and all zeros ask for nothing."""
+    others = dict(given)
+    if (types := others.pop("token_type_ids", None)) is not None and _matrix("token_type_ids", types).any():
+        raise InputError("token_type_ids other than 0 are not supported: these models have no token types.")
+    return others
 
 
 def _matrix(name: str, value: Any) -> Tensor:

@@ -39,6 +39,12 @@ def pipeline(
     model_cls = class_for(task)
     if model is None:
         raise InputError("pipeline needs a model: an export, or a checkpoint with export=True.")
+    for group in ("input_shapes", "compiler_args"):  # in which optimum-neuron's pipeline takes export options
+        for name, value in (options.pop(group, None) or {}).items():
+            if options.setdefault(name, value) != value:
+                raise InputError(f"{name} is {options[name]}, but {group} has {value}. Give one.")
+    if options.pop("use_fast", None) is False:
+        raise InputError("pipeline does not support use_fast=False. Load that tokenizer, and pass it as tokenizer.")
     defaults = {name: options.pop(name) for name in (*model_cls._settings, *_CALL_OPTIONS) if name in options}
     if not isinstance(model, NeuronModel):
         model = model_cls.from_pretrained(model, **options)

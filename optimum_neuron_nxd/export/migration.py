@@ -9,7 +9,7 @@ from optimum_neuron_nxd.checkpoint.source import COMPANION_FILES, TOKENIZER_FILE
 from optimum_neuron_nxd.checkpoint.tensors import WEIGHT_FILES, index_name
 from optimum_neuron_nxd.config import NxDNeuronConfig
 from optimum_neuron_nxd.errors import CheckpointError, InputError
-from optimum_neuron_nxd.export.options import SPELLINGS, check_task, fields_of, neuron_config_for
+from optimum_neuron_nxd.export.options import SPELLINGS, fields_of, neuron_config_for
 from optimum_neuron_nxd.files import read_json
 from optimum_neuron_nxd.report import logger
 from optimum_neuron_nxd.store.folder import NEURON_CONFIG
@@ -45,7 +45,11 @@ def settings_for(source: Source, raw_config: dict[str, Any] | None, options: dic
     record = read_record(source)
     if record is None:
         return neuron_config_for(source, raw_config, options)
-    check_task(record.get("task"))
+    if (task := record.get("task")) not in (None, "auto", "text-generation", "text-generation-with-past"):
+        raise CheckpointError(
+            f"{source.name} is optimum-neuron's export for {task!r}, and only its decoders' folders can be exported "
+            "again. Export the original checkpoint."
+        )
     given = fields_of(options)
     recorded: dict[str, Any] = {}
     for field, names in _CARRIED.items():
@@ -59,6 +63,8 @@ def settings_for(source: Source, raw_config: dict[str, Any] | None, options: dic
     if record.get("speculation_length"):
         logger.warning(f"The speculation_length that {source.name} records is not carried over.")
     defaults = {SPELLINGS[field][0]: value for field, value in recorded.items()}
+    if task is None and "task" not in given and _was_embedder(source, record):
+        defaults["task"] = "feature-extraction"
     return neuron_config_for(source, raw_config, options | defaults)
 
 
@@ -70,15 +76,14 @@ def config_of(source: Source, raw_config: dict[str, Any] | None) -> dict[str, An
 
 def open_checkpoint(old: Source, record: dict[str, Any]) -> tuple[Checkpoint, Source]:
     """The weights that `old` ran with, beside its own tokenizer and settings if it has any, and the weights' origin."""
-    inner = dataclasses.replace(old, revision=old.commit, subfolder=posixpath.join(old.subfolder, "checkpoint"))
-    source = next(filter(_has_weights, (inner, old)), None)
+    source = _own_weights(old)
     name, revision = record.get("checkpoint_id"), record.get("checkpoint_revision")
     if source is not None:
         checkpoint, origin = Checkpoint.open(source), "the weights in it"
     elif name and isinstance(name, str):
         origin = f"{name}@{revision}" if revision else name
         try:
-            source = dataclasses.replace(old, model=name, revision=str(revision) if revision else None, subfolder="")
+            source = _recorded(old, record)
             checkpoint = Checkpoint.open(source)
         except (CheckpointError, InputError) as error:
             raise CheckpointError(f"{old.name} takes its weights from {origin}. {error}") from None
@@ -110,6 +115,26 @@ def open_checkpoint(old: Source, record: dict[str, Any]) -> tuple[Checkpoint, So
         has_tokenizer=has_tokenizer or checkpoint.has_tokenizer,
     )
     return merged, source
+
+
+def _was_embedder(old: Source, record: dict[str, Any]) -> bool:
+    """Its record names no task and its folder has no pooling, so only the checkpoint can tell."""
+    name = record.get("checkpoint_id")
+    try:
+        source = _own_weights(old) or (_recorded(old, record) if name and isinstance(name, str) else old)
+        return (source.fetch(["modules.json"]) / "modules.json").is_file()
+    except (CheckpointError, InputError):  # opening the checkpoint reports it
+        return False
+
+
+def _recorded(old: Source, record: dict[str, Any]) -> Source:
+    revision = str(record["checkpoint_revision"]) if record.get("checkpoint_revision") else None
+    return dataclasses.replace(old, model=record["checkpoint_id"], revision=revision, subfolder="")
+
+
+def _own_weights(old: Source) -> Source | None:
+    inner = dataclasses.replace(old, revision=old.commit, subfolder=posixpath.join(old.subfolder, "checkpoint"))
+    return next(filter(_has_weights, (inner, old)), None)
 
 
 def _has_weights(source: Source) -> bool:
