@@ -59,10 +59,6 @@ class ModelConfig:
     def __post_init__(self) -> None:
         if not isinstance(names := self.raw.get("architectures") or [], list | tuple):
             raise CheckpointError(f"config.json: architectures must be a list of class names, not {names!r}.")
-        with blaming_config():
-            for name, value in self.options.items():
-                if name.endswith("_size") and type(value) is int:
-                    whole_number(name, value, 0, MAX_INDEX)
 
     def with_options(self, **options: Any) -> "ModelConfig":
         return dataclasses.replace(self, options={**self.options, **options})
