@@ -93,6 +93,8 @@ class Blueprint:
 
         config = copy.deepcopy(self.text_config)
         config.output_router_logits = config.output_hidden_states = config.output_attentions = False
+        if not -config.vocab_size <= (config.pad_token_id or 0) < config.vocab_size:
+            config.pad_token_id = None  # which the table would refuse, though nothing is padded here
         with nn.modules.module.register_module_parameter_registration_hook(_on_meta):
             attention = isolation.registered_attention()
             model = AutoModelForCausalLM.from_config(config, attn_implementation=attention, dtype=torch.float32)
@@ -106,6 +108,15 @@ class Blueprint:
             if self.lora is not None:
                 _add_lora(model, self.lora)
         return model
+
+    def lora_as_saved(self) -> dict[str, Any]:
+        """Each target with the module that holds it, since peft would take a bare `down_proj` for the experts'."""
+        assert self.lora is not None
+        names, targets = [name for name, _ in self.build().named_modules()], set()
+        for target in self.lora["target_modules"]:
+            found = (name.split(".")[-2:] for name in names if name.endswith(f".{target}"))
+            targets |= {target} if "." in target else set(map(".".join, found))
+        return self.lora | {"target_modules": sorted(targets)}
 
 
 def _on_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> Any:

@@ -2,18 +2,17 @@
 
 import argparse
 import difflib
-import logging
-import os
 import tomllib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from optimum_neuron_nxd.errors import InputError
-from optimum_neuron_nxd.report import execute, logger
+from optimum_neuron_nxd.report import execute
 from optimum_neuron_nxd.training import dry_run, preparing
 from optimum_neuron_nxd.training.layout import launched_processes
-from optimum_neuron_nxd.training.lines import lines
+from optimum_neuron_nxd.training.lines import at_line, lines, path_of
+from optimum_neuron_nxd.training.ranks import is_first, one_voice
 from optimum_neuron_nxd.training.recipes import RECIPES, Recipe, kinds_of
 from optimum_neuron_nxd.training.trainer import train
 
@@ -48,34 +47,49 @@ def _switch(text: str) -> bool:
 
 def recipe_of(args: argparse.Namespace) -> Recipe:
     recipe = RECIPES[args.recipe]
-    settings = {} if args.config is None else _read_settings(args.config, recipe)
+    settings = {} if args.config is None else _read_settings(path_of(args.config), recipe)
     settings |= {name: value for name in kinds_of(recipe) if (value := getattr(args, name)) is not None}
     return recipe.tiny(**settings) if args.preset else recipe(**settings)
 
 
 def _read_settings(path: Path, recipe: type[Recipe]) -> dict[str, Any]:
+    numbered, settings, known = dict(lines(path)), {}, kinds_of(recipe)
     try:
-        content = tomllib.loads("".join(line for _, line in lines(path.expanduser())))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        content = tomllib.loads("".join(numbered.values()))
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid TOML: {error}.") from None
-    settings, known = {name.replace("-", "_"): value for name, value in content.items()}, kinds_of(recipe)
-    for name in settings.keys() - known:
-        nearest = "".join(f" Did you mean {near}?" for near in difflib.get_close_matches(name, known, 1))
-        raise InputError(f"{path} has {name}, which is no setting of {recipe.name}.{nearest}")
+    for key, value in content.items():
+        name = key.replace("-", "_")
+        with at_line(path, next((number for number, line in numbered.items() if _begins(key, line)), 1)):
+            if name not in known:
+                nearest = "".join(f" Did you mean {near}?" for near in difflib.get_close_matches(name, known, 1))
+                raise InputError(f"{name} is no setting of {recipe.name}.{nearest}")
+            if name in settings:
+                raise InputError(f"{name} is set twice.")
+            recipe(**{name: value})  # which checks it
+        settings[name] = value
     return settings
 
 
+def _begins(key: str, line: str) -> bool:
+    """tomllib keeps no positions, so it is asked about the line with another value."""
+    name, equals, _ = line.partition("=")
+    try:
+        return key in tomllib.loads(f"{name}= 0" if equals else line)
+    except ValueError:
+        return False
+
+
+@one_voice()
 def run(args: argparse.Namespace) -> None:
     from transformers.utils import logging as their_logging
 
-    recipe, first = recipe_of(args), os.environ.get("RANK", "0") == "0"
+    recipe = recipe_of(args)
     their_logging.disable_progress_bar()
-    if not first:  # one voice is enough
-        logger.setLevel(logging.ERROR)
     if args.dry_run:
         layout = recipe.layout(launched_processes() if args.processes is None else args.processes)
         blueprint = preparing.outline(recipe, layout)
-        if first:
+        if is_first():
             print(dry_run.describe(recipe, blueprint, layout))
     elif args.processes is not None:
         raise InputError("--processes is for a dry run. Start processes with torchrun --nproc-per-node.")

@@ -17,6 +17,9 @@ class Example(NamedTuple):
 
 
 def example_of(record: dict[str, Any], tokenizer: Any) -> Example:
+    if record.get("system") or (record.get("instruction") and "messages" not in record):
+        key = "system" if record.get("system") else "instruction"
+        raise InputError(f"its {key} would be left out. Put it in the prompt, or in a message of a chat.")
     if "messages" in record:
         return _chat(record, tokenizer)
     if "question" in record:
@@ -70,10 +73,13 @@ def _chat(record: dict[str, Any], tokenizer: Any) -> Example:
         except Exception as error:  # a template is a program, and refuses messages by raising what it likes
             raise InputError(f"the model's chat template rejects these messages: {error}") from error
 
-    turns = [at for at, message in enumerate(messages) if message["role"] == "assistant" and at]
+    if any(message.get("weight", 1) not in (0, 1) for message in messages):
+        raise InputError("the weight of a message must be 1, or 0 to leave it out of the loss.")
+    turns = [at for at, m in enumerate(messages) if m["role"] == "assistant" and at and m.get("weight", 1)]
     if not turns:
-        raise InputError("it has no answer: no message of the assistant follows another message.")
-    text = rendered(messages)
+        raise InputError("it has no answer: no message of the assistant that counts follows another message.")
+    if not (text := rendered(messages)):
+        raise InputError("the model's chat template makes no text of it.")
     encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
     tokens, (starts, ends) = np.array(encoded["input_ids"], np.int32), np.array(encoded["offset_mapping"]).T
     learnt, special = np.zeros(len(tokens), bool), np.isin(tokens, list(tokenizer.added_tokens_decoder))

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, distributed, nn
-from torch.distributed.tensor import DTensor
+
+from optimum_neuron_nxd.training.shares import local
 
 
 def sparse_blocks(model: nn.Module) -> list[Any]:
@@ -34,7 +35,7 @@ class Experts(nn.Module):
 
         An expert with no rows is run too: every rank's backward pass must reach the same collectives.
         """
-        stacks = (x.to_local() if isinstance(x, DTensor) else x for x in (self.gate_up_proj, self.down_proj))
+        stacks = local(self.gate_up_proj), local(self.down_proj)
         results = []
         for mine, gate_up, down in zip(rows.split(counts), *map(Tensor.unbind, stacks), strict=True):
             gate, up = F.linear(mine, gate_up).chunk(2, dim=-1)

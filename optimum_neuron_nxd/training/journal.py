@@ -5,10 +5,9 @@ import json
 import time
 from pathlib import Path
 
-from torch import distributed
-
 from optimum_neuron_nxd.files import write_atomically
 from optimum_neuron_nxd.report import logger
+from optimum_neuron_nxd.training.ranks import is_first, writing
 from optimum_neuron_nxd.training.recipes import Recipe
 
 _FORMATS = {"learning_rate": ".2e", "tokens_per_second": ".0f"}
@@ -17,19 +16,21 @@ _FORMATS = {"learning_rate": ".2e", "tokens_per_second": ".0f"}
 class Journal:
     def __init__(self, home: Path, recipe: Recipe, done: int) -> None:
         """What was logged after step `done` is about to happen again, and so is dropped."""
-        self._file = home / "log.jsonl" if distributed.get_rank() == 0 else None
-        self._recipe, self._done, self._started = recipe, done, time.monotonic()
-        if self._file is not None:
-            home.mkdir(parents=True, exist_ok=True)
-            lines = self._file.read_bytes().splitlines(keepends=True) if self._file.exists() else []
-            write_atomically(self._file, b"".join(line for line in lines if 0 < _step_of(line) <= done))
+        self._file, self._recipe, self._done, self._started = home / "log.jsonl", recipe, done, time.monotonic()
+        with writing(self._file):
+            if is_first():
+                home.mkdir(parents=True, exist_ok=True)
+                lines = self._file.read_bytes().splitlines(keepends=True) if self._file.exists() else []
+                write_atomically(self._file, b"".join(line for line in lines if 0 < _step_of(line) <= done))
 
     def note(self, step: int, results: dict[str, float]) -> None:
         steps = self._recipe.steps
-        if self._file is None or (step % self._recipe.log_every and step < steps and "validation_loss" not in results):
+        if step % self._recipe.log_every and step < steps and "validation_loss" not in results:
             return
-        with self._file.open("a") as file:
-            print(json.dumps({"step": step, **results}), file=file)
+        with writing(self._file):
+            if is_first():
+                with self._file.open("a") as file:
+                    print(json.dumps({"step": step, **results}), file=file)
         left = round((time.monotonic() - self._started) / (step - self._done) * (steps - step))
         figures = (f"{name.replace('_', ' ')} {value:{_FORMATS.get(name, '.4f')}}" for name, value in results.items())
         logger.info(f"Step {step}/{steps}: {', '.join(figures)}; about {datetime.timedelta(seconds=left)} left")

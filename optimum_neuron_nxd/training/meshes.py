@@ -10,6 +10,7 @@ import torch
 from torch import distributed
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from optimum_neuron_nxd.errors import InputError
 from optimum_neuron_nxd.training.layout import Layout
 
 
@@ -27,7 +28,10 @@ def meshes_for(layout: Layout) -> Meshes:
     """Starts the default process group, unless the caller has."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if accelerator is not None and not distributed.is_initialized():
-        torch.accelerator.set_device_index(int(os.environ.get("LOCAL_RANK", 0)))
+        index, count = int(os.environ.get("LOCAL_RANK", 0)), torch.accelerator.device_count()
+        if index >= count:
+            raise InputError(f"This host has {count} {accelerator.type} device(s). Start at most that many processes.")
+        torch.accelerator.set_device_index(index)
     device = torch.empty(0, device=accelerator).device
     if not distributed.is_initialized():
         alone: dict[str, Any] = {"store": distributed.HashStore(), "rank": 0, "world_size": 1}
@@ -42,10 +46,3 @@ def _meshes(_world: Any, device: torch.device, pp: int, dp: int, tp: int, ep: in
     dense = init_device_mesh(device.type, (pp, dp, tp), mesh_dim_names=("pp", "dp", "tp"))
     sparse = init_device_mesh(device.type, (pp, dp // ep, ep, tp), mesh_dim_names=("pp", "expert_dp", "ep", "tp"))
     return Meshes(device, dense["pp"], dense["dp"], dense["tp"], sparse["ep"], sparse["expert_dp"])
-
-
-def from_every_rank(value: Any) -> list[Any]:
-    values = [value] * distributed.get_world_size()
-    if len(values) > 1:
-        distributed.all_gather_object(values, value)
-    return values

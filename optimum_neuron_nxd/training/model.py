@@ -2,25 +2,26 @@
 
 import collections
 import math
+import numbers
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, distributed, nn
-from torch.distributed.tensor import DTensor
+from torch import Tensor, nn
 
 from optimum_neuron_nxd.api.causal_lm import Scores
 from optimum_neuron_nxd.api.inputs import Batch
-from optimum_neuron_nxd.config import parse_dtype, positive_temperature, whole_number
+from optimum_neuron_nxd.config import positive_temperature, whole_number
 from optimum_neuron_nxd.errors import InputError
-from optimum_neuron_nxd.training import packing, saving
+from optimum_neuron_nxd.training import packing, saving, shares
 from optimum_neuron_nxd.training.blueprint import Blueprint
 from optimum_neuron_nxd.training.layout import Layout, launched_processes
-from optimum_neuron_nxd.training.meshes import from_every_rank, meshes_for
+from optimum_neuron_nxd.training.meshes import meshes_for
 from optimum_neuron_nxd.training.outputs import Outputs
+from optimum_neuron_nxd.training.ranks import from_every_rank
 from optimum_neuron_nxd.training.running import Runner
-from optimum_neuron_nxd.training.sharding import Sharder, check_recompute
+from optimum_neuron_nxd.training.sharding import Sharder, check_recompute, training_dtype
 from optimum_neuron_nxd.training.stage import TABLE, Pass, Stage
 from optimum_neuron_nxd.training.weights import FirstValues, as_saved
 
@@ -138,22 +139,19 @@ class ParallelModel:
 
     def clip_grad_norm_(self, max_norm: float) -> float:
         """Scale the gradients down to a norm of `max_norm` over all ranks. Returns the norm as it was."""
+        if not (isinstance(max_norm, numbers.Real) and float(max_norm) > 0):
+            raise InputError(f"max_norm must be a number above 0, not {max_norm!r}. math.inf clips nothing.")
         gradients = {name: p.grad for name, p in self.named_parameters() if p.grad is not None}
-        shares = {name: x.to_local() if isinstance(x, DTensor) else x for name, x in gradients.items()}
-        total = torch.zeros((), device=self._meshes.device)
-        for name, gradient in gradients.items():
-            if name != TABLE or not self._runner.holds_a_copy:
-                total += torch.linalg.vector_norm(shares[name]).square() / _copies(gradient)
-        distributed.all_reduce(total)
-        norm = float(total.sqrt())
+        counted = (x for name, x in gradients.items() if name != TABLE or not self._runner.holds_a_copy)
+        norm = shares.norm(counted, self._meshes)
         if max_norm < norm < math.inf:
-            for share in shares.values():
-                share.mul_(max_norm / norm)
+            for gradient in gradients.values():
+                shares.local(gradient).mul_(max_norm / norm)
         return norm
 
     def named_weights(self) -> Iterator[tuple[str, Tensor]]:
         """Whole tensors on the host, one at a time, as `load_weights` takes them. Every rank must read them all."""
-        for name, tensor in self._whole(self._parameters, self._dtype):
+        for name, tensor in shares.whole(self._parameters, self._dtype, self._meshes):
             yield from as_saved(name, tensor, self._blueprint.config.model_type)
 
     def save_pretrained(self, save_directory: str | os.PathLike[str]) -> None:
@@ -161,22 +159,6 @@ class ParallelModel:
         saving.write_checkpoint(
             save_directory, saving.companions_of(self._blueprint, self._dtype), self.named_weights()
         )
-
-    def _whole(self, shares: Mapping[str, Tensor], dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-        """From each rank's `shares` of its own stages' tensors, to all stages' tensors on every rank."""
-        pipeline, mine = self._meshes.pp, {name: tuple(share.shape) for name, share in shares.items()}
-        owners: dict[str, tuple[int, tuple[int, ...]]] = {}
-        for rank, shapes in from_every_rank((pipeline.get_local_rank(), mine)):
-            owners = owners | {name: (rank, shape) for name, shape in shapes.items() if name not in owners}
-        for name, (owner, shape) in owners.items():
-            if owner == pipeline.get_local_rank():
-                share = shares[name].detach().to(dtype)
-                tensor = (share.full_tensor() if isinstance(share, DTensor) else share).contiguous()
-            else:
-                tensor = torch.empty(shape, dtype=dtype, device=self._meshes.device)
-            if self._layout.pp > 1:
-                distributed.broadcast(tensor, group=pipeline.get_group(), group_src=owner)
-            yield name, torch.empty(shape, dtype=dtype).copy_(tensor)
 
     def _losses(self, given: Mapping[str, Any], loss: Loss, temperature: float, backward: bool) -> dict[str, float]:
         if not isinstance(given, Mapping) or "input_ids" not in given:
@@ -235,16 +217,3 @@ class ParallelModel:
         self._stages.train(backward and not self._blueprint.critic)  # a critic has no dropout
         self._runner.run(work, backward)
         return work
-
-
-def training_dtype(spelling: str | torch.dtype) -> torch.dtype:
-    if (dtype := parse_dtype(spelling)) == torch.float16:
-        raise InputError("Training in fp16 is not supported, since it needs loss scaling. Choose bf16 or fp32.")
-    return dtype
-
-
-def _copies(tensor: Tensor) -> int:
-    """How many ranks hold the same share."""
-    if not isinstance(tensor, DTensor):
-        return 1
-    return math.prod(tensor.device_mesh.size(at) for at, how in enumerate(tensor.placements) if how.is_replicate())

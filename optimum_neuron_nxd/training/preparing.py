@@ -26,6 +26,11 @@ def outline(recipe: Recipe, layout: Layout) -> Blueprint:
         return Blueprint(blueprint.raw | {"initializer_range": recipe.init_std}, mtp_layers=recipe.mtp_layers)
     if not isinstance(recipe, Qwen3NextLora):
         return blueprint
+    if recipe.model not in known and Source(recipe.model).base is not None:
+        raise InputError(
+            f"{recipe.model} is an adapter, and an adapter's base must be a whole model. Give the merged one, such as "
+            "the final folder of its run."
+        )
     lora = {"r": recipe.lora_rank, "lora_alpha": recipe.lora_alpha, "lora_dropout": recipe.lora_dropout}
     blueprint = Blueprint(blueprint.raw, lora=lora | {"target_modules": list(recipe.lora_targets)})
     blueprint.build()  # which checks the targets

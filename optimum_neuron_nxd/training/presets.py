@@ -5,9 +5,11 @@ import random
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
 
 from optimum_neuron_nxd.store.atomic import locked, replacing
+from optimum_neuron_nxd.training.weights import as_saved
 
 QWEN3_NEXT = "Qwen/Qwen3-Next-80B-A3B-Instruct"
 TINY = "<tiny>"  # in place of a model's name
@@ -96,7 +98,11 @@ def write_tiny(folder: Path, hybrid: bool) -> None:
         with replacing(folder) as new, torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
             config = transformers.AutoConfig.for_model(**tiny_config(hybrid))
-            transformers.AutoModelForCausalLM.from_config(config).save_pretrained(new)
+            config.save_pretrained(new)
+            # Not the model's own save_pretrained, which writes nothing unless this is rank 0.
+            state = transformers.AutoModelForCausalLM.from_config(config).state_dict()
+            tensors = dict(pair for item in state.items() for pair in as_saved(*item, config.model_type))
+            (new / "model.safetensors").write_bytes(safetensors.torch.save(tensors, {"format": "pt"}))
             _byte_tokenizer().save_pretrained(new)
             numbers = random.Random(0)
             with (new / TINY_DATA).open("w") as file:

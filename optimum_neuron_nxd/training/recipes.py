@@ -9,11 +9,11 @@ from typing import Any, ClassVar, Self
 from optimum_neuron_nxd.config import DTYPE_NAMES, whole_number
 from optimum_neuron_nxd.errors import InputError
 from optimum_neuron_nxd.training.layout import Layout
-from optimum_neuron_nxd.training.model import training_dtype
 from optimum_neuron_nxd.training.presets import QWEN3_NEXT, TINY, TINY_SETTINGS
-from optimum_neuron_nxd.training.sharding import check_recompute
+from optimum_neuron_nxd.training.sharding import check_recompute, training_dtype
 
 _MAY_BE_ZERO = ("warmup_steps", "eval_every", "save_every", "seed", "mtp_layers")
+_NOT_ZERO = ("max_grad_norm", "adam_epsilon", "init_std", "lora_alpha")
 _FRACTIONS = ("adam_beta1", "adam_beta2", "lora_dropout")
 
 
@@ -65,8 +65,11 @@ class Recipe:
         whole_number("sequence_length", self.sequence_length, 2)
         if self.schedule not in ("constant", "cosine"):
             raise InputError(f"schedule must be constant or cosine, not {self.schedule!r}.")
-        if not self.max_grad_norm:
-            raise InputError("max_grad_norm must be above 0. A large one clips nothing.")
+        for name in _NOT_ZERO:
+            if getattr(self, name, None) == 0:
+                raise InputError(f"{name} must be above 0.")
+        if getattr(self, "lora_targets", None) == ():
+            raise InputError("lora_targets must name at least one module.")
         if self.packing and self.name != "sft":
             raise InputError(f"packing is not supported in {self.name}. micro_batch_size sets the micro-batches.")
 
@@ -78,7 +81,8 @@ class Recipe:
     def layout(self, processes: int | None = None) -> Layout:
         """By default, on the fewest processes that it allows."""
         sizes = self.tensor_parallel_size, self.pipeline_parallel_size, self.expert_parallel_size
-        return Layout(processes or math.prod(sizes), *sizes, self.virtual_stages, self.sequence_parallel)
+        processes = math.prod(sizes) if processes is None else processes
+        return Layout(processes, *sizes, self.virtual_stages, self.sequence_parallel)
 
     def rate_at(self, step: int) -> float:
         """Steps count from 1. The cosine ends at a tenth of the rate."""
@@ -169,13 +173,15 @@ def _checked(name: str, kind: type, value: Any) -> Any:
     if kind is int:
         return whole_number(name, value, 0 if name in _MAY_BE_ZERO else 1, 2**32 - 1)
     if kind is float:
-        highest = 1 if name in _FRACTIONS else math.inf
+        highest = 1 if name in _FRACTIONS else 1e38  # float32's
         if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < highest:
-            raise InputError(f"{name} must be a number from 0 to below {highest}, not {value!r}.")
+            raise InputError(f"{name} must be a number from 0 to below {highest:g}, not {value!r}.")
         return float(value)
     if kind is tuple:
         return tuple(_checked(name, str, item) for item in (value if isinstance(value, list | tuple) else [value]))
     value = value.__fspath__() if kind is str and hasattr(value, "__fspath__") else value
     if not isinstance(value, kind):
         raise InputError(f"{name} must be {'true or false' if kind is bool else 'text'}, not {value!r}.")
+    if kind is str and (not value or "\0" in str(value)):
+        raise InputError(f"{name} cannot be {value!r}.")
     return value

@@ -1,18 +1,19 @@
 """Training checkpoints: torch's distributed checkpoint of the parameters and the optimizer, which any layout reads."""
 
 import re
+import shutil
 import warnings
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
-from torch import distributed
 
 from optimum_neuron_nxd.errors import CheckpointError, TrainingError
 from optimum_neuron_nxd.files import read_json, write_json
 from optimum_neuron_nxd.store.atomic import remove
 from optimum_neuron_nxd.training.model import ParallelModel
+from optimum_neuron_nxd.training.ranks import is_first, writing
 
 FORMAT_VERSION = 1
 RECORD = "training.json"
@@ -38,24 +39,26 @@ def read_record(folder: Path) -> dict[str, Any]:
 
 
 def save(home: Path, step: int, settings: dict[str, Any], model: ParallelModel, optimizer: Any, keep: int) -> None:
-    partial, first = home / _PARTIAL, distributed.get_rank() == 0
-    if first:
-        remove(partial)
-        partial.mkdir(parents=True)
-    distributed.barrier()
+    partial, folder = home / _PARTIAL, home / f"step-{step:06}"
+    with writing(folder):
+        if is_first():
+            remove(partial)
+            partial.mkdir(parents=True)
     try:
         with warnings.catch_warnings(action="ignore"):
             dcp.save(_state(model, optimizer), storage_writer=_Writer(partial))
-    except dcp.CheckpointException as error:
+    except dcp.CheckpointException as error:  # on every rank
+        if is_first():
+            shutil.rmtree(partial, ignore_errors=True)  # it may be what fills the disk
         raise TrainingError(
-            f"Step {step} could not be saved in {home} ({_cause(error)}). Earlier ones are whole."
+            f"Step {step} could not be saved in {home} ({_cause(error)}). Is the disk full? Earlier ones are whole."
         ) from error
-    if first:
-        write_json(partial / RECORD, {"format_version": FORMAT_VERSION, "step": step, "settings": settings})
-        partial.rename(home / f"step-{step:06}")
-        for old in saved_steps(home)[:-keep]:
-            remove(old.rename(partial))  # renamed first, so that half of one is never taken for a checkpoint
-    distributed.barrier()
+    with writing(folder):
+        if is_first():
+            write_json(partial / RECORD, {"format_version": FORMAT_VERSION, "step": step, "settings": settings})
+            partial.rename(folder)
+            for old in saved_steps(home)[:-keep]:
+                remove(old.rename(partial))  # renamed first, so that half of one is never taken for a checkpoint
 
 
 def load(folder: Path, model: ParallelModel, optimizer: Any) -> None:

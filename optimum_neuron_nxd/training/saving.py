@@ -1,5 +1,6 @@
 """Writing a trained model as transformers and peft read it."""
 
+import collections
 import json
 import os
 from collections.abc import Iterable, Mapping
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
-from torch import Tensor, distributed
+from torch import Tensor
 
 from optimum_neuron_nxd.checkpoint.checkpoint import is_tokenizer_file, write_companions
 from optimum_neuron_nxd.checkpoint.tensors import index_name
@@ -17,7 +18,7 @@ from optimum_neuron_nxd.errors import InputError
 from optimum_neuron_nxd.files import json_bytes, write_json
 from optimum_neuron_nxd.store.atomic import locked, replacing
 from optimum_neuron_nxd.training.blueprint import Blueprint
-from optimum_neuron_nxd.training.meshes import from_every_rank
+from optimum_neuron_nxd.training.ranks import is_first, writing
 
 _SHARD_BYTES = 2**31
 
@@ -50,18 +51,20 @@ def write_checkpoint(
     file: str = "model.safetensors",
 ) -> None:
     """Every rank calls it, since reading `weights` may take them all. The folder appears whole or not at all."""
-    target = Path(directory).expanduser().resolve()
-    first = distributed.get_rank() == 0
-    if obstacle := from_every_rank(_obstacle(target, companions) if first else None)[0]:
-        raise InputError(f"{directory} {obstacle}, so it is left alone. Give a new folder.")
-    if first:
-        with locked(target), replacing(target) as folder:
-            write_companions(folder, companions)
-            _write_weights(folder, weights, file)
-    else:
-        for _ in weights:
-            pass
-    distributed.barrier()
+    target, weights = Path(directory).expanduser().resolve(), iter(weights)
+    with writing(directory):
+        if is_first() and (obstacle := _obstacle(target, companions)):
+            raise InputError(f"{directory} {obstacle}, so it is left alone. Give a new folder.")
+    with writing(directory):
+        try:
+            if is_first():
+                with locked(target), replacing(target) as folder:
+                    write_companions(folder, companions)
+                    _write_weights(folder, weights, file)
+        except OSError:
+            collections.deque(weights, 0)  # the other ranks are still sending them
+            raise
+        collections.deque(weights, 0)
 
 
 def _obstacle(target: Path, companions: Mapping[str, bytes]) -> str | None:
@@ -84,7 +87,7 @@ def _write_weights(folder: Path, weights: Iterable[tuple[str, Tensor]], file: st
         try:
             save_file(held, folder / str(len(shards)), {"format": "pt"})
         except SafetensorError as error:
-            raise OSError(f"Cannot write the weights to {folder.parent}: {error}") from error
+            raise OSError(str(error)) from error
         shards.append(list(held))
         held.clear()
 

@@ -18,6 +18,7 @@ from torch.distributed.tensor.parallel import (
 )
 from torch.utils.checkpoint import checkpoint
 
+from optimum_neuron_nxd.config import parse_dtype
 from optimum_neuron_nxd.errors import InputError
 from optimum_neuron_nxd.training.experts import Experts
 from optimum_neuron_nxd.training.layout import Layout
@@ -31,6 +32,12 @@ RECOMPUTABLE = ("norms", "experts", "layers")
 def check_recompute(parts: Any) -> None:
     if isinstance(parts, str) or not isinstance(parts, Collection) or any(part not in RECOMPUTABLE for part in parts):
         raise InputError(f"recompute must list some of {', '.join(RECOMPUTABLE)}, not {parts!r}.")
+
+
+def training_dtype(spelling: str | torch.dtype) -> torch.dtype:
+    if (dtype := parse_dtype(spelling)) == torch.float16:
+        raise InputError("Training in fp16 is not supported, since it needs loss scaling. Choose bf16 or fp32.")
+    return dtype
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,6 +13,7 @@ from optimum_neuron_nxd.training.blueprint import Blueprint
 from optimum_neuron_nxd.training.experts import imbalance, sparse_blocks
 from optimum_neuron_nxd.training.outputs import Outputs
 from optimum_neuron_nxd.training.packing import MicroBatch
+from optimum_neuron_nxd.training.shares import local
 
 TABLE = "model.embed_tokens.weight"
 
@@ -82,9 +83,12 @@ class Stage(nn.Module):
         hidden = self.model(inputs_embeds=hidden, use_cache=False, **context).last_hidden_state
         loss = work.visit(Outputs(self, hidden, micro, work.temperature), micro) if self.last else None
         self._imbalances = None
+        if loss is not None and torch.is_grad_enabled() and not loss.requires_grad:
+            # A constant on this rank only, perhaps, and all ranks must have gradients of the same parameters.
+            loss = loss + local(self.project(hidden))[0, 0, :0].sum()
 
-        hidden = hidden.to_local() if isinstance(hidden, DTensor) else hidden
-        # From a sum of nothing, so that there is a gradient to pass back even with no experts, or a constant loss.
+        hidden = local(hidden)
+        # From a sum of nothing, so that there is a gradient to pass back even with no experts.
         balance = sum(imbalances, hidden[0, 0, :0].float().sum())
         if loss is None:
             return F.pad(hidden, (0, 0, 0, self.carried_tokens - hidden.shape[1])), balance.reshape(1).clone()

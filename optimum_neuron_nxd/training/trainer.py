@@ -15,11 +15,13 @@ from optimum_neuron_nxd.checkpoint.source import ADAPTER_CONFIG, Source
 from optimum_neuron_nxd.errors import InputError, TrainingError
 from optimum_neuron_nxd.files import json_bytes
 from optimum_neuron_nxd.report import logger
-from optimum_neuron_nxd.training import preparing, resuming, saving
+from optimum_neuron_nxd.training import preparing, resuming, saving, shares
 from optimum_neuron_nxd.training.journal import Journal
 from optimum_neuron_nxd.training.layout import launched_processes
+from optimum_neuron_nxd.training.lines import path_of
 from optimum_neuron_nxd.training.model import ParallelModel
 from optimum_neuron_nxd.training.outputs import Outputs
+from optimum_neuron_nxd.training.ranks import is_first, one_voice
 from optimum_neuron_nxd.training.recipes import Recipe
 from optimum_neuron_nxd.training.weights import generator_for
 
@@ -28,6 +30,7 @@ _DEFINING = ("recipe", "model", "seed", "global_batch_size", "sequence_length", 
 _DEFINING_LORA = ("lora_rank", "lora_alpha", "lora_targets")
 
 
+@one_voice()
 def train(recipe: Recipe) -> Path:
     """Run `recipe`, or resume it from its last checkpoint. Every rank calls this. Returns the final model's folder."""
     if not isinstance(recipe, Recipe):
@@ -36,7 +39,7 @@ def train(recipe: Recipe) -> Path:
     blueprint = preparing.outline(recipe, layout)
     if recipe.output_dir is None:
         raise InputError("Say where the run is to be kept, with --output_dir.")
-    home = Path(recipe.output_dir).expanduser()
+    home = path_of(recipe.output_dir)
     settings = {"recipe": recipe.name} | dataclasses.asdict(recipe) | {"output_dir": None}
     last, done = _last_checkpoint(home, recipe, settings)
     blueprint, source, batches = preparing.prepare(recipe, blueprint, home)
@@ -76,8 +79,8 @@ def train(recipe: Recipe) -> Path:
 def _step(
     model: ParallelModel, optimizer: Any, recipe: Recipe, step: int, batch: dict[str, Tensor]
 ) -> dict[str, float]:
-    # For dropout, so that a resumed run draws what the first would have.
-    torch.manual_seed(generator_for(recipe.seed, step, model._meshes.dp.get_local_rank()).initial_seed())
+    # For dropout, so that a resumed run draws what the first would have. No two ranks drop out of the same values.
+    torch.manual_seed(generator_for(recipe.seed, step, torch.distributed.get_rank()).initial_seed())
     counts = [int(batch["learnt"][:, 1 + depth :].sum()) for depth in range(1 + getattr(recipe, "mtp_layers", 0))]
     losses = model.forward_backward(batch, functools.partial(_loss, counts, getattr(recipe, "mtp_loss_scale", 0.0)))
     norm, rate = model.clip_grad_norm_(recipe.max_grad_norm), recipe.rate_at(step)
@@ -129,16 +132,16 @@ def _last_checkpoint(home: Path, recipe: Recipe, settings: dict[str, Any]) -> tu
 def _save_with_adapter(model: ParallelModel, base: Source, home: Path) -> None:
     """peft's own folder, and the model that merging it gives."""
     blueprint, adapter = model._blueprint, home / "adapter"
-    assert blueprint.lora is not None
     origin = {"base_model_name_or_path": str(base.local or base.name), "revision": base.commit}
-    settings = {"peft_type": "LORA", "task_type": "CAUSAL_LM", **origin, **blueprint.lora}
-    trained = model._whole(dict(model.named_parameters()), torch.float32)
+    settings = {"peft_type": "LORA", "task_type": "CAUSAL_LM", **origin, **blueprint.lora_as_saved()}
+    trained = shares.whole(dict(model.named_parameters()), torch.float32, model._meshes)
     renamed = ((f"base_model.model.{name.replace('.default.', '.')}", tensor) for name, tensor in trained)
     saving.write_checkpoint(adapter, {ADAPTER_CONFIG: json_bytes(settings)}, renamed, "adapter_model.safetensors")
 
     def merged() -> Any:
-        if torch.distributed.get_rank() == 0:
+        if is_first():
             for name, stored in Checkpoint.open(Source(adapter)).tensors.items():
-                yield name, stored.load().to(model._dtype)
+                if not name.startswith("mtp."):
+                    yield name, stored.load().to(model._dtype)
 
     saving.write_checkpoint(home / "final", saving.companions_of(blueprint, model._dtype), merged())

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from optimum_neuron_nxd.training import parallelize
+from optimum_neuron_nxd.training import parallelize, shares
 from optimum_neuron_nxd.training.blueprint import Blueprint
 from optimum_neuron_nxd.training.layout import Layout, launched_processes
 from optimum_neuron_nxd.training.model import ParallelModel
@@ -55,7 +55,9 @@ def run(folder, kind, options):
         losses = model.forward_backward(half, lambda *given: loss(kind, *given), TEMPERATURE)
         logits = model(batch["input_ids"], attention_mask=batch["attention_mask"]).logits
         model.forward_backward(half, lambda *given: loss(kind, *given), TEMPERATURE)
-        gradients = dict(model._whole({name: p.grad for name, p in model.named_parameters()}, torch.float32))
+        gradients = dict(
+            shares.whole({name: p.grad for name, p in model.named_parameters()}, torch.float32, model._meshes)
+        )
         norm = model.clip_grad_norm_(CLIP)
         results.append({"losses": losses, "gradients": gradients, "norm": norm, "logits": logits})
         optimizer.step()

@@ -38,6 +38,10 @@ def marked(example, tokenizer):
         ({"context": "c", "question": "q", "answers": {"text": ["a", "b"]}}, "Context: c Question: q Answer: A</S>"),
         ({"question": "q", "answers": [{"text": "a"}]}, "Question: q Answer: A</S>"),
         ({"question": "q", "answers": {"text": []}}, "Question: q Answer:</S>"),
+        (
+            {"messages": [CHAT[1], CHAT[2] | {"weight": 0}, *CHAT[3:]]},
+            "<s>user:yes</s><s>assistant:yes</s><s>user:yes</s><s>assistant:YES</S>",
+        ),
         ({"input": "x:", "output": "y"}, "x:Y</S>"),
     ],
 )
@@ -78,6 +82,8 @@ def test_marks_line_ends_blank_lines_and_nulls(tmp_path, tokenizer, encoding):
         (b'{"prompt": "a"}', "completion is missing"),
         (b'{"prompt": 1, "completion": "b"}', "prompt must be text"),
         (b'{"text": "a"}', "expected messages"),
+        (b'{"instruction": "a", "input": "", "output": "b"}', "instruction would be left out"),
+        (b'{"system": "a", "question": "q", "answer": "b"}', "system would be left out"),
         (b'{"question": "q"}', "answers must be text"),
         (b'{"messages": [{"role": "user", "content": "a"}]}', "no answer"),
         (b'{"messages": [{"role": "bot", "content": "a"}]}', "each with a role"),

@@ -8,7 +8,7 @@ import transformers
 from safetensors.torch import load_file
 
 from optimum_neuron_nxd import NeuronError
-from optimum_neuron_nxd.training import parallelize, saving
+from optimum_neuron_nxd.training import parallelize, saving, shares
 from tests import tiny
 from tests.training import ppo, steps
 from tests.training.launch import torchrun
@@ -53,7 +53,7 @@ def test_bf16_arithmetic_keeps_float32_weights_and_gradients(llama):
         model = parallelize(llama.folder, dtype=dtype, micro_batch_size=1)
         model.forward_backward(batch, lambda *given: steps.loss("actor", *given))
         assert {(p.dtype, p.grad.dtype) for p in model.parameters()} == {(torch.float32, torch.float32)}
-        whole = model._whole({name: p.grad for name, p in model.named_parameters()}, torch.float32)
+        whole = shares.whole({name: p.grad for name, p in model.named_parameters()}, torch.float32, model._meshes)
         gradients.append(torch.cat([gradient.flatten() for _, gradient in whole]))
     assert 1e-3 < (gradients[1] - gradients[0]).norm() / gradients[0].norm() < 0.1
     assert not gradients[1].equal(gradients[1].bfloat16().float())
@@ -102,6 +102,16 @@ def test_recomputing_keeps_less_for_the_backward_pass(tmp_path, part, most):
 def test_bad_batches_and_losses(llama, batch, loss, message):
     with pytest.raises(NeuronError, match=message):
         parallelize(llama.folder, max_tokens=16).forward_backward(batch, loss)
+
+
+def test_a_negative_max_norm_would_turn_the_gradients_round(llama):
+    with pytest.raises(NeuronError, match="max_norm must be"):
+        parallelize(llama.folder).clip_grad_norm_(-1)
+
+
+def test_a_pad_token_outside_the_vocabulary(tmp_path, llama):
+    model = parallelize(llama.copy(tmp_path / "model").edit_config(pad_token_id=tiny.VOCAB).folder, dtype="fp32")
+    torch.testing.assert_close(model(IDS).logits[0], llama.logits(IDS[0].tolist()), atol=1e-3, rtol=0)
 
 
 def test_saving_leaves_other_files_alone(tmp_path, llama):

@@ -10,7 +10,16 @@ from safetensors.torch import load_file
 
 from optimum_neuron_nxd import NeuronError, NeuronModelForCausalLM, pipeline
 from optimum_neuron_nxd.cli.main import main as optimum_nxd
-from optimum_neuron_nxd.training import Qwen3NextPretrain, Qwen3NextSft, Sft, command, meshes, train, trainer
+from optimum_neuron_nxd.training import (
+    Qwen3NextLora,
+    Qwen3NextPretrain,
+    Qwen3NextSft,
+    Sft,
+    command,
+    meshes,
+    train,
+    trainer,
+)
 from optimum_neuron_nxd.training.recipes import RECIPES
 from tests import tiny
 from tests.test_stored import STORED
@@ -55,7 +64,7 @@ def test_each_tiny_recipe_trains_and_exports(tmp_path, capsys, name):
 def test_lora_leaves_an_adapter_that_peft_merges_to_the_final_model(tmp_path):
     import peft
 
-    targets = ["--lora_targets", "q_proj", "in_proj_qkvz"]
+    targets = ["--lora_targets", "q_proj", "in_proj_qkvz", "down_proj"]
     layout = ["--pipeline_parallel_size", 2, "--lora_dropout", 0.1]
     torchrun(2, TRAINING, "qwen3-next-lora", *SHORT, *targets, *layout, "--output_dir", tmp_path)
     base, final = (transformers.AutoModelForCausalLM.from_pretrained(tmp_path / name) for name in ("tiny", "final"))
@@ -63,7 +72,9 @@ def test_lora_leaves_an_adapter_that_peft_merges_to_the_final_model(tmp_path):
     merged = peft.PeftModel.from_pretrained(base, tmp_path / "adapter").merge_and_unload()
     torch.testing.assert_close(final.state_dict(), merged.state_dict())
     changed = {name.split(".")[-2] for name, tensor in final.state_dict().items() if not tensor.equal(before[name])}
-    assert changed == {"q_proj", "in_proj_qkvz"}
+    assert changed == {"q_proj", "in_proj_qkvz", "down_proj"}
+    with pytest.raises(NeuronError, match="is an adapter, and"):
+        train(Qwen3NextLora.tiny(model=tmp_path / "adapter", output_dir=tmp_path / "again"))
 
 
 @pytest.mark.parametrize(
@@ -169,6 +180,14 @@ def test_a_flag_wins_over_the_file_and_that_over_the_preset(tmp_path):
     assert recipe == Sft.tiny(steps=9, learning_rate=1.0, data=["a.jsonl"], dtype="fp32", packing=False)
 
 
+def test_torchrun_takes_no_flag_for_an_abbreviation_of_its_own():
+    from torch.distributed.run import get_args_parser
+
+    names = {name for recipe in RECIPES for name in vars(command.parser().parse_args([recipe]))}
+    flags = [f"--{spelling}" for name in names for spelling in (name, name.replace("_", "-"))]
+    assert get_args_parser().parse_args(["-m", TRAINING, "sft", *flags]).training_script_args == ["sft", *flags]
+
+
 @pytest.mark.parametrize(
     ("processes", "arguments", "message"),
     [
@@ -183,11 +202,14 @@ def test_a_flag_wins_over_the_file_and_that_over_the_preset(tmp_path):
         (1, "qwen3-next-pretrain", "needs a multiple of 32 processes"),
         (1, "qwen3-next-sft --preset tiny --packing", "packing is not supported"),
         (1, "qwen3-next-lora --preset tiny --lora_targets w9", "lora_targets has w9"),
+        (1, "qwen3-next-lora --preset tiny --lora_targets", "at least one module"),
+        (1, "sft --preset tiny --adam_epsilon 0", "adam_epsilon must be above 0"),
+        (1, "sft --preset tiny --data ~nobody-at-all/a", "is missing"),
         (1, "sft --preset tiny --dtype fp16", "fp16 is not supported"),
         (1, "sft --preset tiny --recompute all", "recompute must list"),
         (1, "sft --preset tiny --adam_beta2 1", "adam_beta2 must be"),
         (1, "sft --preset tiny --data nowhere.jsonl", "nowhere.jsonl is missing"),
-        (1, "sft --preset tiny --config {folder}/typo.toml", "Did you mean steps?"),
+        (1, "sft --preset tiny --config {folder}/typo.toml", "line 1: stesp is no setting of sft. Did you mean steps?"),
         (1, "sft --preset tiny --balance_coefficient 1", "applies to a model with experts"),
         (1, "sft", "needs a model"),
         (1, "sft --model {llama}", "needs data"),

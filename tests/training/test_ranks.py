@@ -1,0 +1,91 @@
+"""What goes differently on one rank than on the others. Run as a module, it is such a rank."""
+
+import contextlib
+import json
+import resource
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch import distributed
+
+from optimum_neuron_nxd import NeuronError
+from optimum_neuron_nxd.training import Sft, parallelize, presets, train
+from tests import tiny
+from tests.training.launch import torchrun
+
+
+@contextlib.contextmanager
+def full_disk(rank, room):
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    if distributed.get_rank() == rank:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (room, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+def skipping(folder):
+    """The norm of the gradients, from a loss that has nothing to say of the first row."""
+
+    def loss(outputs, rows):
+        return outputs.logprobs.sum() if rows["counts"].any() else torch.zeros(())
+
+    model = parallelize(folder, dtype="fp32", micro_batch_size=1)
+    model.forward_backward({"input_ids": [tiny.prompt(5), tiny.prompt(5, 1)], "counts": torch.arange(2)}, loss)
+    return model.clip_grad_norm_(1.0)
+
+
+def rank_main(home):
+    found = {"norm": skipping(home / "model")}
+    settings = {"model": home / "model", "data": [home / "data.jsonl"], "steps": 1, "tensor_parallel_size": 2}
+    for name, rank, room, save_every in (("log", 0, 10, 1), ("checkpoint", 1, 9999, 1), ("final", 0, 9999, 0)):
+        with full_disk(rank, room), pytest.raises((NeuronError, OSError)) as failure:
+            train(Sft.tiny(output_dir=home / name, save_every=save_every, **settings))
+        found[name] = str(failure.value)
+    if distributed.get_rank() == 1:
+        presets.write_tiny(home / "tiny", hybrid=True)
+    found["dropout"] = torch.initial_seed()
+    (home / f"{distributed.get_rank()}.json").write_text(json.dumps(found))
+
+
+@pytest.fixture(scope="module")
+def launched(tmp_path_factory):
+    home = tmp_path_factory.mktemp("ranks")
+    tiny.checkpoint(home / "model", "llama", tokenizer=True)
+    (home / "data.jsonl").write_text('{"prompt": "a", "completion": "b"}')
+    said = torchrun(2, __name__, home)
+    return home, said, [json.loads((home / f"{rank}.json").read_text()) for rank in range(2)]
+
+
+def test_a_loss_may_be_constant_on_one_rank(launched):
+    home, _, ranks = launched
+    assert [rank["norm"] for rank in ranks] == pytest.approx([skipping(home / "model")] * 2, rel=1e-4)
+
+
+@pytest.mark.parametrize("name", ["log", "checkpoint", "final"])
+def test_a_full_disk_on_one_rank_stops_all_and_leaves_nothing_half_written(launched, name):
+    home, _, (first, second) = launched
+    assert first[name] == second[name]
+    assert ("Is the disk full?" if name == "checkpoint" else "File too large") in first[name]
+    assert str(home / name) in first[name]
+    assert [path.name for path in (home / name).rglob("*") if path.is_file()] == ["log.jsonl"]
+
+
+def test_tensor_parallel_ranks_draw_their_own_dropout(launched):
+    first, second = launched[2]
+    assert first["dropout"] != second["dropout"]
+
+
+def test_any_rank_can_write_the_tiny_model(launched):
+    assert list(parallelize(launched[0] / "tiny").parameters())
+
+
+def test_one_rank_gives_the_notices(launched):
+    assert launched[1].count("too little data") == 3  # one for each run
+
+
+if __name__ == "__main__":
+    rank_main(Path(sys.argv[1]))
