@@ -101,7 +101,7 @@ def write_tiny(folder: Path, hybrid: bool) -> None:
             config.save_pretrained(new)
             # Not the model's own save_pretrained, which writes nothing unless this is rank 0.
             state = transformers.AutoModelForCausalLM.from_config(config).state_dict()
-            tensors = dict(pair for item in state.items() for pair in as_saved(*item, config.model_type))
+            tensors = dict(pair for name in state for pair in as_saved(name, state[name], config.model_type))
             (new / "model.safetensors").write_bytes(safetensors.torch.save(tensors, {"format": "pt"}))
             _byte_tokenizer().save_pretrained(new)
             numbers = random.Random(0)
