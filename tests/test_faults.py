@@ -259,18 +259,20 @@ def test_torch_xla_is_not_given_millions_of_positions(tmp_path, capped, refusal)
     assert "Lower --sequence_length" in refusal("check", "--audit-only", folder, "--sequence_length", MOST)
 
 
-def test_the_processes_own_limit_counts(tmp_path, capped, refusal):
+def test_the_processes_own_limit_counts(tmp_path, capped, refusal, caplog):
     flags = ["--backend", "cpu", "--batch_size", 64, "--sequence_length", 2**17, tmp_path / "out"]
-    assert "of host memory" in refusal("export", "-m", only_config(tmp_path, LLAMA), *flags)
+    assert "has no weights" in refusal("export", "-m", only_config(tmp_path, LLAMA), *flags)
+    assert "needs 5.0 GiB of host memory" in caplog.text
 
 
-def test_a_small_host_exports_for_a_large_one_and_refuses_to_run_it(tmp_path, llama, container, refusal, capsys):
+def test_a_small_host_exports_for_a_large_one_and_refuses_to_run_it(tmp_path, llama, container, capsys):
     flags = "--backend cpu --batch_size 64 --sequence_length 65536 --batch_buckets 64 --prefill_buckets 8"
     export = ["export", "-m", str(llama.folder), *flags.split(), "--length_buckets", "65536", str(tmp_path / "out")]
     container(2**30)
-    assert "--instance_type" in refusal(*export)
-    main([*export, "--instance_type", "trn1"])
-    assert "Not compared with transformers" in capsys.readouterr().err
+    main(export)
+    said = capsys.readouterr().err
+    assert "run on a larger host" in said
+    assert "Not compared with transformers" in said
     with pytest.raises(NeuronError, match=r"cache 2\.5 GiB\) needs 2\.5 GiB of host memory.*smaller batch_size"):
         NeuronModelForCausalLM.from_pretrained(tmp_path / "out", backend="cpu")
     main(["check", str(tmp_path / "out")])

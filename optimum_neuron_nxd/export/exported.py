@@ -17,7 +17,7 @@ from optimum_neuron_nxd.engine.encoding import Encoder
 from optimum_neuron_nxd.engine.engine import Engine
 from optimum_neuron_nxd.engine.reader import Reader
 from optimum_neuron_nxd.engine.seq2seq import Seq2SeqEngine
-from optimum_neuron_nxd.errors import CheckpointError, InputError
+from optimum_neuron_nxd.errors import BackendError, CheckpointError, InputError
 from optimum_neuron_nxd.export import migration
 from optimum_neuron_nxd.files import json_bytes
 from optimum_neuron_nxd.plan.encoders import EncoderProgram
@@ -58,11 +58,10 @@ class Exported:
         check_fit(program)
         check_possible(program)
         if target is None and backend.name == "cpu":
-            check_fit_on_cpu(
-                program,
-                "Lower --batch_size or --sequence_length, add --quantization int8, or export for another host with "
-                "--instance_type.",
-            )
+            try:
+                check_fit_on_cpu(program, "It can be exported here, and run on a larger host.")
+            except BackendError as error:
+                logger.warning(str(error))
         model = program.build()
         if record is None:
             checkpoint, origin = Checkpoint.open(source), source
