@@ -12,6 +12,7 @@ _HOMES = {
     "NeuronModelForCausalLM": "api.causal_lm",
     "NeuronModelForEmbedding": "api.embedding",
     "NeuronModelForFeatureExtraction": "api.features",
+    "NeuronModelForSentenceTransformers": "api.sentence_transformers",
     "NeuronModelForSequenceClassification": "api.classification",
     "NeuronModelForTokenClassification": "api.classification",
     "NeuronModelForSeq2SeqLM": "api.seq2seq_lm",

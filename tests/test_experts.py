@@ -372,3 +372,10 @@ def test_a_full_size_plan_holds_every_expert_and_reads_the_chosen(tmp_path, caps
     cost = program.cost(program.build(), program.graphs[0])
     # The 3.35 billion active parameters, less the embedding.
     assert (cost.read, cost.least_flops) == pytest.approx((2 * 3.04e9, 2 * 3.04e9), rel=0.02)
+
+
+def test_validation_takes_experts_of_odd_widths(tmp_path, caplog):
+    caplog.set_level("INFO")
+    checkpoint = tiny.checkpoint(tmp_path, "mixtral", num_local_experts=3)
+    tiny.export(checkpoint, batch_size=1, prefill_buckets=[8], disable_validation=False)
+    assert "Matches transformers" in caplog.text

@@ -144,6 +144,7 @@ def test_the_model_works_after_an_interrupt(model, llama, monkeypatch):
         ({"logits_processor": [lambda ids, scores: scores - torch.inf]}, "no token"),
         ({"max_tokens": 3}, "max_tokens"),
         ({"max_new_tokens": 0}, "max_new_tokens"),
+        ({"do_sample": "false"}, "do_sample must be"),
         ({"max_length": 2}, "max_length"),
         ({"do_sample": True, "top_p": 1.5}, "top_p"),
         ({"do_sample": True, "temperature": float("nan")}, "temperature"),

@@ -101,7 +101,7 @@ class NeuronModel:
         exported = Exported.compile(source, neuron_config, chosen, _as_dict(config), not disable_neuron_cache)
         if not disable_validation:
             validate(exported, atol)
-        if load_weights:
+        if load_weights and exported.runtime is chosen:  # a host that only compiles may be too small to load
             _ = exported.runner
         return cls(exported)
 

@@ -92,6 +92,8 @@ def gather(
         if name not in blank and name not in honoured and arguments[name] is not None:
             raise InputError(f"generate does not support the argument {name}.")
     settings |= arguments
+    if isinstance(settings["do_sample"], str):  # "false" would count as true
+        raise InputError(f"do_sample must be true or false, not the text {settings['do_sample']!r}.")
     idle = [name for name, off in _SAMPLING_OFF.items() if arguments.get(name) not in (None, 0, off)]
     if idle and not settings["do_sample"]:
         logger.warning(f"{', '.join(idle)} has no effect without do_sample=True.")

@@ -127,7 +127,8 @@ class Source:
         except Exception as error:  # the HTTP library's own types differ between releases of huggingface_hub
             reason = str(error.__cause__ or error).strip().partition("\n")[0]
             raise CheckpointError(
-                f"{self.name} is not a folder, and could not be fetched from the Hub or its local cache: {reason}"
+                f"{self.name} is not a folder, and could not be fetched from the Hub or its local cache: "
+                f"{reason.rstrip('.')}. Check the network, or download the model elsewhere and give its folder."
             ) from error
         finally:
             hub_logger.removeFilter(_is_news)

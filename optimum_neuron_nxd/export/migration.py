@@ -5,6 +5,7 @@ import posixpath
 from typing import Any
 
 from optimum_neuron_nxd.checkpoint.checkpoint import Checkpoint, is_tokenizer_file, read_config
+from optimum_neuron_nxd.checkpoint.portable import portable
 from optimum_neuron_nxd.checkpoint.source import COMPANION_FILES, TOKENIZER_FILES, Source, matching
 from optimum_neuron_nxd.checkpoint.tensors import WEIGHT_FILES, index_name
 from optimum_neuron_nxd.config import NxDNeuronConfig
@@ -99,6 +100,7 @@ def open_checkpoint(old: Source, record: dict[str, Any]) -> tuple[Checkpoint, So
 
     home = old.fetch(COMPANION_FILES)
     own = {path.relative_to(home).as_posix(): path.read_bytes() for path in matching(home, COMPANION_FILES)}
+    own = {name: portable(name, content) for name, content in own.items()}
     has_tokenizer = bool(matching(home, TOKENIZER_FILES))
     # Two tokenizers' files must not mix.
     inherited = {

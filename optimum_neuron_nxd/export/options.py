@@ -134,11 +134,6 @@ def check_agreement(exported: NxDNeuronConfig, options: dict[str, Any]) -> None:
             )
 
 
-def check_task(task: str | None) -> None:
-    if task not in (None, "auto", "text-generation", "text-generation-with-past"):
-        raise InputError(f"The task {task!r} is not supported. Choose text-generation.")
-
-
 def check_validation(disabled: bool, atol: float | None) -> None:
     if atol is not None and disabled:
         raise InputError("atol is the tolerance of the validation, which is disabled. Give one or the other.")

@@ -12,6 +12,7 @@ from optimum_neuron_nxd.checkpoint import int8
 from optimum_neuron_nxd.checkpoint.checkpoint import Checkpoint
 from optimum_neuron_nxd.checkpoint.model_config import ModelConfig
 from optimum_neuron_nxd.config import CLASSIFYING, NxDNeuronConfig
+from optimum_neuron_nxd.errors import CheckpointError
 from optimum_neuron_nxd.export import encoder_trials
 from optimum_neuron_nxd.plan.encoders import EncoderProgram
 from optimum_neuron_nxd.plan.limits import available_memory
@@ -53,7 +54,10 @@ def transformers_config(config: ModelConfig) -> Any:
         settings["model_type"] = "ministral"
     known = settings["model_type"] in transformers.CONFIG_MAPPING
     config_cls = transformers.CONFIG_MAPPING[settings["model_type"]] if known else transformers.PretrainedConfig
-    return config_cls.from_dict(settings)
+    try:
+        return config_cls.from_dict(settings)
+    except Exception as error:  # transformers 5 refuses nulls that we read as defaults, with an error type of its own
+        raise CheckpointError(f"transformers refuses config.json. {' '.join(str(error).split())}") from error
 
 
 def load_reference(program: Program, checkpoint: Checkpoint) -> Any:
@@ -68,13 +72,15 @@ def load_reference(program: Program, checkpoint: Checkpoint) -> Any:
                 return encoder_trials.reference_of(program, config, weights)
             # Not every family has classifiers in transformers, so `outputs_of` adds their one linear layer.
             generates = program.neuron_config.generates
-            model_cls = (transformers.MODEL_FOR_CAUSAL_LM_MAPPING if generates else transformers.MODEL_MAPPING)[
-                type(config)
-            ]
+            classes = transformers.MODEL_FOR_CAUSAL_LM_MAPPING if generates else transformers.MODEL_MAPPING
+            model_cls = classes[type(config)]
             if not isinstance(config, model_cls.config_class):  # the class is the text part of a multimodal model
                 config = config.get_text_config()
                 config.tie_word_embeddings = program.config.tie_word_embeddings
-            return model_cls.from_pretrained(None, config=config, state_dict=weights, dtype=torch.float32).eval()
+            # transformers 5's default for experts fails on widths that are no multiple of 4.
+            plain = {} if transformers.__version__.startswith("4.") else {"experts_implementation": "eager"}
+            model = model_cls.from_pretrained(None, config=config, state_dict=weights, dtype=torch.float32, **plain)
+            return model.eval()
         except Exception as error:
             reason = " ".join(str(error).split())[:200]
             raise NoReferenceError(f"transformers cannot load this checkpoint ({reason})") from error

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 import torch
 
+from optimum_neuron_nxd.checkpoint.keys import positive_number
 from optimum_neuron_nxd.checkpoint.model_config import ModelConfig, normalise
 from optimum_neuron_nxd.config import MAX_INDEX, NxDNeuronConfig, whole_number
 from optimum_neuron_nxd.errors import CheckpointError, InputError
@@ -108,7 +109,7 @@ def _read(given: dict[str, Any], raw: dict[str, Any]) -> ModelConfig:
         "head_dim": 2,  # which keeps the checks of a rotation that T5 lacks off d_kv
         "max_position_embeddings": size("n_positions", 2),
         "hidden_act": activation,
-        "rms_norm_eps": given["layer_norm_epsilon"],
+        "rms_norm_eps": positive_number("layer_norm_epsilon", given["layer_norm_epsilon"]),
         "tie_word_embeddings": tied and scaled,
     }
     return dataclasses.replace(normalise(as_decoder, {}, {}), head_dim=size("d_kv"), raw=raw, options=options)

@@ -4,8 +4,6 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-import psutil
-
 from optimum_neuron_nxd import hardware
 from optimum_neuron_nxd.api.classes import CLASS_NAMES, class_for
 from optimum_neuron_nxd.api.drafting import speculator_for
@@ -19,6 +17,7 @@ from optimum_neuron_nxd.export import migration
 from optimum_neuron_nxd.export.exported import read_program
 from optimum_neuron_nxd.models.registry import identify
 from optimum_neuron_nxd.plan.fit import obstacles_on
+from optimum_neuron_nxd.plan.limits import available_memory
 from optimum_neuron_nxd.plan.memory import Memory
 from optimum_neuron_nxd.plan.program import Program
 from optimum_neuron_nxd.serving.embedder import Embedder
@@ -187,4 +186,4 @@ def _fits(program: Program, assistant: Program | None) -> bool:
         memory = dataclasses.replace(memory, weights=memory.weights + more.weights, state=memory.state + more.state)
     if target := program.neuron_config.target:
         return not obstacles_on(target, memory)
-    return memory.ranks * (memory.weights + memory.state) <= psutil.virtual_memory().available
+    return memory.ranks * (memory.weights + memory.state) <= available_memory()

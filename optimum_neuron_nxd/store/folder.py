@@ -17,7 +17,7 @@ from optimum_neuron_nxd.checkpoint.source import COMPANION_FILES, TOKENIZER_FILE
 from optimum_neuron_nxd.checkpoint.tensors import Stored, index_name
 from optimum_neuron_nxd.config import NxDNeuronConfig
 from optimum_neuron_nxd.errors import CheckpointError, InputError
-from optimum_neuron_nxd.files import read_json, write_json
+from optimum_neuron_nxd.files import read_json, user_path, write_json
 from optimum_neuron_nxd.report import logger, progress
 from optimum_neuron_nxd.store import compiled
 from optimum_neuron_nxd.store.atomic import explaining, locked, replacing
@@ -55,7 +55,7 @@ def read_neuron_config(folder: Path) -> NxDNeuronConfig:
 
 def check_target(directory: str | os.PathLike[str]) -> Path:
     """The real path of `directory`, if an export may be written there."""
-    target = Path(directory).expanduser().resolve()
+    target = user_path(directory).resolve()
     if target.exists() and not target.is_dir():
         raise InputError(f"{directory} is a file. Give a folder for the export.")
     if target.is_dir() and any(target.iterdir()) and not is_export(target):
