@@ -5,6 +5,7 @@ import logging
 import os
 import re
 import sys
+import traceback
 from collections.abc import Callable, Collection, Iterable
 from typing import TypeVar
 
@@ -29,6 +30,13 @@ def _as_one_line(record: logging.LogRecord) -> bool:
 
 
 logger.addFilter(_as_one_line)
+
+
+def log_failure(message: str, error: BaseException) -> None:
+    """With its traceback, each line indented, because an error may quote a request."""
+    logger.error(message)
+    for line in "".join(traceback.format_exception(error)).rstrip().split("\n"):
+        logger.error(f"  | {line}")
 
 
 def progress(items: Collection[Item], doing: str) -> Iterable[Item]:

@@ -7,7 +7,6 @@ import json
 import os
 import threading
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import torch
@@ -25,6 +24,7 @@ from optimum_neuron_nxd.export.migration import read_record, settings_for
 from optimum_neuron_nxd.export.options import check_agreement, check_validation, note_remote_code
 from optimum_neuron_nxd.export.reference import transformers_config
 from optimum_neuron_nxd.export.validation import validate
+from optimum_neuron_nxd.files import user_path
 from optimum_neuron_nxd.store.folder import is_export
 from optimum_neuron_nxd.store.upload import Destination
 
@@ -149,7 +149,7 @@ class NeuronModel:
         endpoint: str | None = None,
     ) -> str:
         """Upload the export in `save_directory`, saving it there first if need be. Returns the commit's address."""
-        if not is_export(Path(save_directory).expanduser()):
+        if not is_export(user_path(save_directory)):
             self.save_pretrained(save_directory)
         return self._exported.push(save_directory, Destination(repository_id, private, revision, token, endpoint))
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from optimum_neuron_nxd.engine.engine import Engine
 from optimum_neuron_nxd.engine.request import Job, Output, Request
 from optimum_neuron_nxd.errors import BackendError, OverloadedError
-from optimum_neuron_nxd.report import logger
+from optimum_neuron_nxd.report import log_failure
 
 
 @dataclass(eq=False)
@@ -80,7 +80,7 @@ class Worker:
             while self._take_news():
                 self._deliver([(self._tickets[output.job], output) for output in self.engine.step()])
         except Exception as error:
-            logger.exception("The engine has failed")
+            log_failure("The engine has failed", error)
             with self._changed:
                 self._stopped = BackendError(f"The engine has failed: {error}")
         with self._changed:

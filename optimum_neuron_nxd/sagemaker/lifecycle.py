@@ -3,10 +3,10 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from optimum_neuron_nxd.errors import InputError, NeuronError
+from optimum_neuron_nxd.files import user_path
 from optimum_neuron_nxd.report import logger
 from optimum_neuron_nxd.sagemaker import resources, storage
 from optimum_neuron_nxd.sagemaker.artifact import Artifact, inspect
@@ -88,7 +88,7 @@ def delete(name: str, *, region: str | None = None, session: Any = None) -> None
 
 
 def default_name(folder: str | os.PathLike[str]) -> str:
-    words = re.findall(r"[a-zA-Z0-9]+", Path(folder).expanduser().resolve().name)
+    words = re.findall(r"[a-zA-Z0-9]+", user_path(folder).resolve().name)
     if not words:
         raise InputError(f"{folder} gives no name for the endpoint. Give name.")
     return "-".join(words)[:63].rstrip("-")

@@ -11,7 +11,7 @@ from torch import Tensor
 from optimum_neuron_nxd.api.embedding import NeuronModelForEmbedding
 from optimum_neuron_nxd.api.sentences import Sentence, Sentences
 from optimum_neuron_nxd.errors import BackendError, CheckpointError, OverloadedError
-from optimum_neuron_nxd.report import logger
+from optimum_neuron_nxd.report import log_failure
 from optimum_neuron_nxd.serving.front import Front
 from optimum_neuron_nxd.serving.metrics import RequestMetrics
 from optimum_neuron_nxd.serving.settings import Settings
@@ -115,7 +115,7 @@ class EmbeddingService(Front):
                 while turn := self._next_turn():
                     await self._run(turn)
         except Exception as error:
-            logger.exception("The engine has failed")
+            log_failure("The engine has failed", error)
             self._end(BackendError(f"The engine has failed: {error}"))
 
     def _next_turn(self) -> list[tuple[_Order, Sentence]]:

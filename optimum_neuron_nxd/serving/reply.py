@@ -11,10 +11,10 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from optimum_neuron_nxd.errors import BackendError, InputError, OverloadedError
+from optimum_neuron_nxd.report import log_failure
 from optimum_neuron_nxd.serving import limits, openai, tgi
 from optimum_neuron_nxd.serving.exchange import Exchange, Json, Piece
 from optimum_neuron_nxd.serving.fields import Fields, Refusal, parse
-from optimum_neuron_nxd.serving.log import log_failure
 from optimum_neuron_nxd.serving.metrics import RequestMetrics
 from optimum_neuron_nxd.serving.served import Served
 from optimum_neuron_nxd.serving.service import Generation, Service

@@ -15,7 +15,6 @@ from optimum_neuron_nxd.report import logger
 from optimum_neuron_nxd.serving import limits
 from optimum_neuron_nxd.serving.fields import Refusal
 from optimum_neuron_nxd.serving.grammar import Grammars
-from optimum_neuron_nxd.serving.log import printable
 from optimum_neuron_nxd.serving.settings import Settings
 from optimum_neuron_nxd.serving.text import Vocabulary
 
@@ -84,7 +83,7 @@ def _defaults(generation: Mapping[str, Any]) -> dict[str, Any]:
     given = {name: value for name, value in generation.items() if value is not None}
     others = (name for name in given if name not in (*_DEFAULTS, *_HARMLESS) and not name.endswith("_token_id"))
     if unused := [name for name in others if given[name]]:
-        logger.warning(f"The server does not apply {printable(', '.join(unused))} from generation_config.json.")
+        logger.warning(f"The server does not apply {', '.join(unused)} from generation_config.json.")
     defaults = {name: given[name] for name in _DEFAULTS if name in given}
     if defaults.get("top_k") == -1:
         del defaults["top_k"]

@@ -13,7 +13,6 @@ from optimum_neuron_nxd.report import logger
 from optimum_neuron_nxd.serving.app import create_app
 from optimum_neuron_nxd.serving.embedder import Embedder, EmbeddingService
 from optimum_neuron_nxd.serving.loading import load
-from optimum_neuron_nxd.serving.log import printable
 from optimum_neuron_nxd.serving.served import Served
 from optimum_neuron_nxd.serving.service import Service
 from optimum_neuron_nxd.serving.settings import Settings
@@ -49,7 +48,7 @@ class Server(uvicorn.Server):
         for listener in sockets or ():
             host, port = listener.getsockname()[:2]
             address = f"http://{f'[{host}]' if ':' in host else host}:{port}"
-            logger.info(f"Serving {printable(served.name)} on {address} ({shapes})")
+            logger.info(f"Serving {served.name} on {address} ({shapes})")
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         logger.info(f"Stopping. Requests under way have {self._drain} s to finish.")

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from optimum_neuron_nxd.errors import InputError
+from optimum_neuron_nxd.files import user_path
 from optimum_neuron_nxd.report import execute
 from optimum_neuron_nxd.training import dry_run, preparing
 from optimum_neuron_nxd.training.layout import launched_processes
-from optimum_neuron_nxd.training.lines import at_line, lines, path_of
+from optimum_neuron_nxd.training.lines import at_line, lines
 from optimum_neuron_nxd.training.ranks import is_first, one_voice
 from optimum_neuron_nxd.training.recipes import RECIPES, Recipe, kinds_of
 from optimum_neuron_nxd.training.trainer import train
@@ -47,7 +48,7 @@ def _switch(text: str) -> bool:
 
 def recipe_of(args: argparse.Namespace) -> Recipe:
     recipe = RECIPES[args.recipe]
-    settings = {} if args.config is None else _read_settings(path_of(args.config), recipe)
+    settings = {} if args.config is None else _read_settings(user_path(args.config), recipe)
     settings |= {name: value for name in kinds_of(recipe) if (value := getattr(args, name)) is not None}
     return recipe.tiny(**settings) if args.preset else recipe(**settings)
 

@@ -9,17 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from optimum_neuron_nxd.errors import InputError
-
-
-def path_of(name: str | Path) -> Path:
-    try:
-        return Path(name).expanduser()
-    except RuntimeError:  # it begins with a tilde, but not with a user's name
-        return Path(name)
+from optimum_neuron_nxd.files import user_path
 
 
 def data_file(name: str) -> Path:
-    if not (path := path_of(name)).is_file():
+    if not (path := user_path(name)).is_file():
         raise InputError(f"The data file {name} {'is a folder. Name its files' if path.is_dir() else 'is missing'}.")
     return path
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from optimum_neuron_nxd.checkpoint.checkpoint import is_tokenizer_file, write_companions
 from optimum_neuron_nxd.checkpoint.tensors import index_name
 from optimum_neuron_nxd.errors import InputError
-from optimum_neuron_nxd.files import json_bytes, write_json
+from optimum_neuron_nxd.files import json_bytes, user_path, write_json
 from optimum_neuron_nxd.store.atomic import locked, replacing
 from optimum_neuron_nxd.training.blueprint import Blueprint
 from optimum_neuron_nxd.training.ranks import is_first, writing
@@ -51,7 +51,7 @@ def write_checkpoint(
     file: str = "model.safetensors",
 ) -> None:
     """Every rank calls it, since reading `weights` may take them all. The folder appears whole or not at all."""
-    target, weights = Path(directory).expanduser().resolve(), iter(weights)
+    target, weights = user_path(directory).resolve(), iter(weights)
     with writing(directory):
         if is_first() and (obstacle := _obstacle(target, companions)):
             raise InputError(f"{directory} {obstacle}, so it is left alone. Give a new folder.")

@@ -13,12 +13,11 @@ from torch import Tensor
 from optimum_neuron_nxd.checkpoint.checkpoint import Checkpoint
 from optimum_neuron_nxd.checkpoint.source import ADAPTER_CONFIG, Source
 from optimum_neuron_nxd.errors import InputError, TrainingError
-from optimum_neuron_nxd.files import json_bytes
+from optimum_neuron_nxd.files import json_bytes, user_path
 from optimum_neuron_nxd.report import logger
 from optimum_neuron_nxd.training import preparing, resuming, saving, shares
 from optimum_neuron_nxd.training.journal import Journal
 from optimum_neuron_nxd.training.layout import launched_processes
-from optimum_neuron_nxd.training.lines import path_of
 from optimum_neuron_nxd.training.model import ParallelModel
 from optimum_neuron_nxd.training.outputs import Outputs
 from optimum_neuron_nxd.training.ranks import is_first, one_voice
@@ -39,7 +38,7 @@ def train(recipe: Recipe) -> Path:
     blueprint = preparing.outline(recipe, layout)
     if recipe.output_dir is None:
         raise InputError("Say where the run is to be kept, with --output_dir.")
-    home = path_of(recipe.output_dir)
+    home = user_path(recipe.output_dir)
     settings = {"recipe": recipe.name} | dataclasses.asdict(recipe) | {"output_dir": None}
     last, done = _last_checkpoint(home, recipe, settings)
     blueprint, source, batches = preparing.prepare(recipe, blueprint, home)

@@ -19,6 +19,7 @@ from optimum_neuron_nxd.backends.cpu.lowering import check_graph_rules
 from optimum_neuron_nxd.backends.neuron import compiler, host, primitives, sdk
 from optimum_neuron_nxd.checkpoint.tensors import Stored
 from optimum_neuron_nxd.errors import BackendError, InputError
+from optimum_neuron_nxd.files import user_path
 from optimum_neuron_nxd.layers import ops
 from optimum_neuron_nxd.models.weights import sharded
 from optimum_neuron_nxd.plan.buckets import Graph
@@ -36,7 +37,7 @@ class NeuronBackend:
     def __init__(self, instance_type: str, workdir: str | os.PathLike[str] | None = None) -> None:
         self.target: str | None = instance_type
         self._instance_type, self._chip = instance_type, hardware.chip_of(instance_type)
-        self._workdir = None if workdir is None else Path(workdir).expanduser().absolute()
+        self._workdir = None if workdir is None else user_path(workdir).absolute()
         place = str(self._workdir or tempfile.gettempdir())
         if shlex.quote(place) != place:  # the SDK puts it into a command line as it is
             raise InputError(
