@@ -7,6 +7,7 @@ import shutil
 import sys
 
 import pytest
+from transformers import AutoModelForSequenceClassification
 
 from optimum_neuron_nxd import NeuronError, NxDNeuronConfig
 from optimum_neuron_nxd.checkpoint.source import Source
@@ -15,6 +16,7 @@ from optimum_neuron_nxd.export.exported import Exported
 from optimum_neuron_nxd.sagemaker import delete, deploy, resources
 from optimum_neuron_nxd.store import compiled
 from tests.counting import Counting
+from tests.tiny import checkpoint
 
 boto3 = pytest.importorskip("boto3")
 moto = pytest.importorskip("moto")
@@ -317,9 +319,21 @@ def test_graphs_of_another_release_get_a_warning(copy, caplog):
     (place,) = copy.glob("compiled/*")
     identity = compiled.read_manifest(place).identity
     (place / compiled.MANIFEST).unlink()
-    compiled.seal(place, identity | {"graph code": "older"})
+    older = {name: value for name, value in identity.items() if name != "num_beams"} | {"graph code": "older"}
+    assert len(older) < len(identity)
+    compiled.seal(place, older)
     assert deploy(copy, **NEEDED, dry_run=True).files
     assert "Another release" in caplog.text
+    (place / compiled.MANIFEST).unlink()
+    compiled.seal(place, older | {"batch_size": "3"})
+    with pytest.raises(NeuronError, match="no Neuron graphs .*batch_size"):
+        deploy(copy, **NEEDED, dry_run=True)
+
+
+def test_a_reward_model_is_refused_since_the_server_would_not_start(tmp_path):
+    reward = checkpoint(tmp_path / "reward", "qwen2", auto=AutoModelForSequenceClassification)
+    with pytest.raises(NeuronError, match="text-classification, which is not served"):
+        deploy(export(reward, tmp_path / "out", task="text-classification"), **NEEDED, dry_run=True)
 
 
 def test_a_missing_region_or_boto3_names_the_fix(folder, monkeypatch):

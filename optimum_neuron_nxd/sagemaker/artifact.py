@@ -8,6 +8,7 @@ from pathlib import Path
 from optimum_neuron_nxd import hardware
 from optimum_neuron_nxd.checkpoint.checkpoint import Checkpoint
 from optimum_neuron_nxd.checkpoint.source import Source
+from optimum_neuron_nxd.config import CLASSIFYING
 from optimum_neuron_nxd.errors import CheckpointError, InputError
 from optimum_neuron_nxd.export.exported import read_program
 from optimum_neuron_nxd.plan.fit import advice, obstacles_on
@@ -42,6 +43,8 @@ def inspect(folder: str | os.PathLike[str], instance_type: str | None) -> Artifa
     if (home := source.local) is None:
         raise InputError(f"There is no folder {folder}. Give the folder of an export; download one that is on the Hub.")
     program = read_program(source)
+    if (task := program.neuron_config.task) in CLASSIFYING:
+        raise InputError(f"{folder} is for {task}, which is not served. Deploy a model that generates or embeds.")
     instance = _instance(instance_type, program.neuron_config.target)
     checkpoint, model = Checkpoint.open(source), program.build()
     program.convert(model, checkpoint.tensors)
@@ -95,11 +98,15 @@ def _neuron_graphs(home: Path, program: Program, instance: str) -> list[Path]:
     wanted = identity(program, NeuronBackend(instance))
     reasons = []
     for place, manifest in _shipped(home, "neuron"):
-        theirs = {name: value for name, value in manifest.identity.items() if name in _OF_THE_IMAGE}
-        if faults := compiled.objections(place, wanted | theirs):
+        theirs = manifest.identity
+        expected = wanted | {name: value for name, value in theirs.items() if name in _OF_THE_IMAGE}
+        other_release = theirs.get("graph code") != wanted["graph code"]
+        if other_release:  # which has other settings than ours
+            expected = {name: expected.get(name, value) for name, value in theirs.items()}
+        if faults := compiled.objections(place, expected):
             reasons.append(faults)
             continue
-        if theirs.get("graph code") != wanted["graph code"]:
+        if other_release:
             logger.warning(
                 "Another release of optimum-neuron-nxd compiled these graphs. The image must hold that release, or "
                 "it will compile again while it starts."

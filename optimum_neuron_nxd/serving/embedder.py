@@ -39,12 +39,11 @@ class Embedder:
         sentences, config, width = model._sentences, model.neuron_config, model._pooling.width
         if "tokenizer.json" not in model._exported.checkpoint.companions:
             raise CheckpointError(f"Serving needs a tokenizer.json, and {settings.model} has none.")
-        name = settings.served_model_name or settings.model
         return cls(
             model,
             sentences,
-            name,
-            frozenset({name, settings.model, config.checkpoint_id or name, "", "tgi", "dummy"}),
+            settings.name,
+            settings.aliases(config.checkpoint_id),
             model._exported.program.config.vocab_size,
             min(width, sentences.truncate_dim or width),
             min(settings.max_input_tokens or config.sequence_length, model.max_seq_length),

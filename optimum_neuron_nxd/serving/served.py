@@ -52,16 +52,13 @@ class Served:
                 raise InputError("An encoder-decoder does not support speculation. Leave the drafting settings out.")
         ends = [*token_ids("eos_token_id", model.generation_config.eos_token_id), tokenizer.eos_token_id]
         stop_ids = frozenset(token for token in ends if token is not None and 0 <= token < engine.vocab)
-        name = settings.served_model_name or settings.model
-        # The last three are what clients send when they name no model.
-        aliases = {name, settings.model, model.neuron_config.checkpoint_id or name, "", "tgi", "dummy"}
         return cls(
             engine,
             tokenizer,
             Vocabulary(tokenizer),
             Grammars(tokenizer, engine.vocab, stop_ids),
-            name,
-            frozenset(aliases),
+            settings.name,
+            settings.aliases(model.neuron_config.checkpoint_id),
             _defaults(model._exported.checkpoint.generation or {}),
             stop_ids,
             settings.max_input_tokens or engine.length,

@@ -47,6 +47,14 @@ class Settings:
     task: str | None = None  # generate or embed
     origins: Mapping[str, str] = field(default_factory=dict)  # the flag or variable that gave each setting
 
+    @property
+    def name(self) -> str:
+        return self.served_model_name or self.model
+
+    def aliases(self, checkpoint_id: str | None) -> frozenset[str]:
+        """What a request may call the model. The last three are what clients send when they name none."""
+        return frozenset({self.name, self.model, checkpoint_id or self.name, "", "tgi", "dummy"})
+
 
 def _whole(lowest: int, highest: int = 2**31) -> Callable[[str], int]:
     def read(text: str) -> int:
