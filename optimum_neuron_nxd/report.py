@@ -6,7 +6,7 @@ import os
 import re
 import sys
 import traceback
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import TypeVar
 
 from optimum_neuron_nxd.errors import NeuronError
@@ -48,6 +48,15 @@ def progress(items: Collection[Item], doing: str) -> Iterable[Item]:
 
 def gigabytes(size: float) -> str:
     return f"{size / 2**30:.1f} GiB"
+
+
+def aligned(rows: Sequence[Sequence[str]], left: Collection[int] = ()) -> list[str]:
+    """The lines of a table. Columns are set to the right, but for those whose numbers are in `left`."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join((cell.ljust if at in left else cell.rjust)(widths[at]) for at, cell in enumerate(row)).rstrip()
+        for row in rows
+    ]
 
 
 def execute(command: Callable[[argparse.Namespace], None], args: argparse.Namespace) -> None:

@@ -326,7 +326,7 @@ def test_graphs_of_another_release_get_a_warning(copy, caplog):
     assert "Another release" in caplog.text
     (place / compiled.MANIFEST).unlink()
     compiled.seal(place, older | {"batch_size": "3"})
-    with pytest.raises(NeuronError, match="no Neuron graphs .*batch_size"):
+    with pytest.raises(NeuronError, match=r"no Neuron graphs .*batch_size"):
         deploy(copy, **NEEDED, dry_run=True)
 
 

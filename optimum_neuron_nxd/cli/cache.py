@@ -6,7 +6,7 @@ from typing import Any
 
 from optimum_neuron_nxd.cli.flags import flag
 from optimum_neuron_nxd.errors import CheckpointError
-from optimum_neuron_nxd.report import logger
+from optimum_neuron_nxd.report import aligned, logger
 
 HELP = "List, clean and share the compile cache"
 
@@ -70,9 +70,8 @@ def _list(args: argparse.Namespace) -> None:
     for entry in entries:
         facts = [entry["identity"].get(name, "-") for name in _COLUMNS]
         rows.append([entry["key"], *facts, _size(entry["bytes"]), entry["state"]])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+    for line in aligned(rows, left=range(len(_COLUMNS) + 3)):
+        print(line)
     totals = ", ".join(f"{part} {_size(size)}" for part, size in sizes.items())
     print(f"{_entries(len(entries))} in {cache_root()}: {totals}")
 

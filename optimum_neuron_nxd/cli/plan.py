@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from optimum_neuron_nxd import hardware
 from optimum_neuron_nxd.cli.flags import add_source_flags, flag, source_options
 from optimum_neuron_nxd.errors import InputError
-from optimum_neuron_nxd.report import logger
+from optimum_neuron_nxd.report import aligned, logger
 
 if TYPE_CHECKING:
     from optimum_neuron_nxd.plan.program import Program
@@ -170,12 +170,7 @@ def _cells(choice: "Choice") -> tuple[str, ...]:
 
 
 def _as_text(report: dict[str, Any], choices: "list[Choice]") -> str:
-    rows = [_HEADINGS, *map(_cells, choices)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    table = (
-        "  ".join([name.ljust(widths[0]), *map(str.rjust, numbers, widths[1:-1]), verdict])
-        for name, *numbers, verdict in rows
-    )
+    table = aligned([_HEADINGS, *map(_cells, choices)], left=(0, len(_HEADINGS) - 1))
     lines = [
         "{model}: {weights}, batch size {batch_size}, sequence length {sequence_length}, "
         "prompt length {prompt_length}".format(weights=report["quantization"] or report["auto_cast_type"], **report),

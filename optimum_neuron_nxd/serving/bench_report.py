@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from optimum_neuron_nxd.errors import InputError
+from optimum_neuron_nxd.report import aligned
 from optimum_neuron_nxd.serving.bench import Level
 
 _HEADINGS = ("concurrency", "requests", "first token ms", "p99", "per token ms", "p99", "tokens/s", "requests/s")
@@ -17,8 +18,7 @@ def table(levels: Sequence[Level]) -> str:
         figures = (f"{figure:.1f}" for figure in (first.median, first.p99, each.median, each.p99))
         rates = f"{level.tokens_per_second:.1f}", f"{level.requests_per_second:.2f}"
         rows.append((str(level.concurrency), str(level.requests), *figures, *rates))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.rjust, row, widths)) for row in rows)
+    return "\n".join(aligned(rows))
 
 
 def check_plot(path: Path) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 from optimum_neuron_nxd.config import parse_dtype
 from optimum_neuron_nxd.hardware import GIB
+from optimum_neuron_nxd.report import aligned
 from optimum_neuron_nxd.training.blueprint import Blueprint
 from optimum_neuron_nxd.training.layout import Layout
 from optimum_neuron_nxd.training.recipes import Recipe
@@ -79,7 +80,6 @@ def describe(recipe: Recipe, blueprint: Blueprint, layout: Layout) -> str:
         rows.append(
             [f"{rank * each}-{(rank + 1) * each - 1}", layers, *(f"{x / GIB:.2f}" for x in (*sizes, sum(sizes)))]
         )
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join(
         [
             f"{recipe.name}: {total:,} parameters, {trained:,} of them trained",
@@ -88,7 +88,7 @@ def describe(recipe: Recipe, blueprint: Blueprint, layout: Layout) -> str:
             f"{layout.processes} processes: tp {layout.tp} x pp {layout.pp} x dp {layout.dp}, with ep {layout.ep} "
             "inside dp",
             "",
-            *("  ".join(map(str.rjust, row, widths)) for row in rows),
+            *aligned(rows),
             "",
             "Sizes are GiB on each rank. Weights, gradients and optimizer are counted; the others are estimates.",
         ]
