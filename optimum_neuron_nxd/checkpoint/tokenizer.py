@@ -17,7 +17,12 @@ def load_tokenizer(source: Source) -> Any:
     if all((folder / name).is_file() and (folder / name).read_bytes() == files[name] for name in files):
         return _load(source, folder, settings)
     with tempfile.TemporaryDirectory() as copy:  # the folder that an export will be
-        write_companions(Path(copy), files)
+        try:
+            write_companions(Path(copy), files)
+        except OSError as error:
+            raise CheckpointError(
+                f"Cannot copy the tokenizer to {Path(copy).parent} ({error.strerror}). Free some room, or set TMPDIR."
+            ) from error
         return _load(source, Path(copy), settings)
 
 

@@ -17,24 +17,33 @@ def is_first() -> bool:
 
 
 def from_every_rank(value: Any) -> list[Any]:
-    values = [value] * distributed.get_world_size()
+    values = [value] * (distributed.get_world_size() if distributed.is_initialized() else 1)
     if len(values) > 1:
         distributed.all_gather_object(values, value)
     return values
 
 
 @contextlib.contextmanager
-def writing(what: object) -> Iterator[None]:
-    """Every rank waits at the end, and if one has failed, all raise its error, so that none is left waiting."""
-    failure: NeuronError | None = None
+def together() -> Iterator[None]:
+    """Every rank waits at the end, and if one has failed, all raise its error, so that none goes on alone."""
+    failure: NeuronError | OSError | None = None
     try:
         yield
-    except NeuronError as error:
+    except (NeuronError, OSError) as error:
         failure = error
-    except OSError as error:
-        failure = TrainingError(f"Cannot write {what}: {error}")
     for failed in filter(None, from_every_rank(failure)):
         raise failure or failed
+
+
+@contextlib.contextmanager
+def writing(what: object) -> Iterator[None]:
+    with together():
+        try:
+            yield
+        except NeuronError:
+            raise
+        except OSError as error:
+            raise TrainingError(f"Cannot write {what}: {error}") from error
 
 
 @contextlib.contextmanager

@@ -20,7 +20,7 @@ from optimum_neuron_nxd.training.journal import Journal
 from optimum_neuron_nxd.training.layout import launched_processes
 from optimum_neuron_nxd.training.model import ParallelModel
 from optimum_neuron_nxd.training.outputs import Outputs
-from optimum_neuron_nxd.training.ranks import is_first, one_voice
+from optimum_neuron_nxd.training.ranks import is_first, one_voice, together
 from optimum_neuron_nxd.training.recipes import Recipe
 from optimum_neuron_nxd.training.weights import generator_for
 
@@ -41,7 +41,8 @@ def train(recipe: Recipe) -> Path:
     home = user_path(recipe.output_dir)
     settings = {"recipe": recipe.name} | dataclasses.asdict(recipe) | {"output_dir": None}
     last, done = _last_checkpoint(home, recipe, settings)
-    blueprint, source, batches = preparing.prepare(recipe, blueprint, home)
+    with together():
+        blueprint, source, batches = preparing.prepare(recipe, blueprint, home)
 
     sizes = None if recipe.packing else recipe.micro_batch_size, recipe.micro_batch_size * recipe.sequence_length
     balance = preparing.balance_coefficient(recipe, blueprint)

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import resource
+import shutil
 import sys
 from pathlib import Path
 
@@ -11,6 +12,8 @@ import torch
 from torch import distributed
 
 from optimum_neuron_nxd import NeuronError
+from optimum_neuron_nxd.checkpoint.checkpoint import read_companions, write_companions
+from optimum_neuron_nxd.checkpoint.source import Source
 from optimum_neuron_nxd.training import Sft, parallelize, presets, train
 from tests import tiny
 from tests.training.launch import torchrun
@@ -45,6 +48,9 @@ def rank_main(home):
         with full_disk(rank, room), pytest.raises((NeuronError, OSError)) as failure:
             train(Sft.tiny(output_dir=home / name, save_every=save_every, **settings))
         found[name] = str(failure.value)
+    with full_disk(0, 10), pytest.raises(NeuronError) as failure:
+        train(Sft.tiny(output_dir=home / "early", **settings | {"model": home / "marked"}))
+    found["early"] = str(failure.value)
     if distributed.get_rank() == 1:
         presets.write_tiny(home / "tiny", hybrid=True)
     found["dropout"] = torch.initial_seed()
@@ -55,6 +61,9 @@ def rank_main(home):
 def launched(tmp_path_factory):
     home = tmp_path_factory.mktemp("ranks")
     tiny.checkpoint(home / "model", "llama", tokenizer=True)
+    write_companions(home / "model", read_companions(Source(home / "model")))  # so that loading it copies nothing
+    marked = shutil.copytree(home / "model", home / "marked") / "tokenizer_config.json"
+    marked.write_text(marked.read_text(), encoding="utf-8-sig")
     (home / "data.jsonl").write_text('{"prompt": "a", "completion": "b"}')
     said = torchrun(2, __name__, home)
     return home, said, [json.loads((home / f"{rank}.json").read_text()) for rank in range(2)]
@@ -74,6 +83,13 @@ def test_a_full_disk_on_one_rank_stops_all_and_leaves_nothing_half_written(launc
     assert [path.name for path in (home / name).rglob("*") if path.is_file()] == ["log.jsonl"]
 
 
+def test_a_rank_that_cannot_prepare_stops_all(launched):
+    home, _, (first, second) = launched
+    assert first["early"] == second["early"]
+    assert "set TMPDIR" in first["early"]
+    assert not (home / "early").exists()
+
+
 def test_tensor_parallel_ranks_draw_their_own_dropout(launched):
     first, second = launched[2]
     assert first["dropout"] != second["dropout"]
@@ -84,7 +100,7 @@ def test_any_rank_can_write_the_tiny_model(launched):
 
 
 def test_one_rank_gives_the_notices(launched):
-    assert launched[1].count("too little data") == 3  # one for each run
+    assert launched[1].count("too little data") == 3  # one for each run that read its data
 
 
 if __name__ == "__main__":
